@@ -1,4 +1,4 @@
-"""Turning a plug-in's name into the object that it stands for."""
+"""Plug-ins: turning a name into the object that it stands for, inspecting that object, and running it apart."""
 
 import functools
 import hashlib
@@ -6,14 +6,17 @@ import importlib
 import inspect
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import pydantic
 
 from jaxrl.config.schema import Plugin
 from jaxrl.errors import JaxrlError, suggest
+
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -25,6 +28,32 @@ class Stateful(Protocol):
     def set_state(self, state: Any) -> None: ...
 
 
+class Remembering:
+    """A `Stateful` whose whole state is its `memory`."""
+
+    memory: Any
+
+    def get_state(self) -> Any:
+        return self.memory
+
+    def set_state(self, state: Any) -> None:
+        self.memory = state
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A decorator that sets the attribute `name` on a plug-in."""
+
+    name: str
+
+    def __call__(self, part: T) -> T:
+        setattr(part, self.name, True)
+        return part
+
+    def is_on(self, part: Any) -> bool:
+        return getattr(getattr(part, "func", part), self.name, False)  # options make it a partial
+
+
 def resolve(plugin: Plugin, builtins: Mapping[str, Any], key: str) -> Any:
     """The plug-in with its options applied: a class is instantiated, a function gets them as keywords.
 
@@ -33,7 +62,8 @@ def resolve(plugin: Plugin, builtins: Mapping[str, Any], key: str) -> Any:
     target = find(plugin.name, builtins, key) if isinstance(plugin.name, str) else plugin.name
     if options := dict(plugin.options):
         try:
-            (signature := inspect.signature(target)).bind_partial(**options)
+            signature = inspect.signature(target)
+            signature.bind_partial(**options)
         except TypeError as error:
             raise JaxrlError(f"{key}: {plugin.model_dump()['name']} {error}.") from None
         if isinstance(plugin.name, str) and plugin.name in builtins:

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from jaxrl.episodes import Call, Group
 from jaxrl.mesh import Placement
+from jaxrl.plugins import Mark
 
-F = TypeVar("F", bound=Callable)
+# For an advantage that reads `batch.values`. It also returns the values [targets] that the critic is taught.
+with_critic = Mark("with_critic")
 
 
 class Batch:
@@ -107,9 +108,3 @@ class Batch:
         """[targets]: the critic's value of the state in which each was drawn."""
         assert self._score
         return self._score("critic", self.calls)
-
-
-def with_critic(advantage: F) -> F:
-    """Marks an advantage that reads `batch.values`. It also returns the values [targets] that the critic is taught."""
-    advantage.with_critic = True  # type: ignore[attr-defined]
-    return advantage

@@ -1,7 +1,6 @@
 """Losses on whole episodes: pure functions from one group's `Episodes` to a value for each, or one for all."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,9 @@ from jax.lax import stop_gradient
 from jax.nn import log_sigmoid
 
 from jaxrl.algorithms.losses import bounded_exp, surrogate
+from jaxrl.plugins import Mark
 
-F = TypeVar("F", bound=Callable)
+per_episode = Mark("per_episode")  # for a loss that takes `Episodes`
 
 
 class Episodes(NamedTuple):
@@ -25,12 +25,6 @@ class Episodes(NamedTuple):
     advantage: jax.Array  # the mean over its targets
     length: jax.Array  # 1 on padding
     real: jax.Array  # 0 on padding
-
-
-def per_episode(loss: F) -> F:
-    """Marks a loss that takes `Episodes`."""
-    loss.per_episode = True  # type: ignore[attr-defined]
-    return loss
 
 
 @per_episode

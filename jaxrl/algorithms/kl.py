@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxrl.algorithms.batch import Batch
 from jaxrl.algorithms.losses import Targets, bounded_exp
+from jaxrl.plugins import Remembering
 
 
 def k1(t: Targets) -> jax.Array:
@@ -28,30 +29,25 @@ def k3_weighted(t: Targets) -> jax.Array:
     return bounded_exp(t.logprob - t.old) * k3(t)
 
 
-class Penalty:
+class Penalty(Remembering):
     """beta x (the sampler's log-prob - the reference's) for each sampled token.
 
     Given a `target` for a token's mean KL, beta moves towards it by at most 20% in `horizon` episodes.
     """
 
     def __init__(self, beta: float = 0.001, target: float | None = None, horizon: int = 10_000) -> None:
-        self.beta, self.target, self.horizon, self._factor = beta, target, horizon, 1.0
+        self.beta, self.target, self.horizon = beta, target, horizon
+        self.memory = 1.0  # the factor by which beta has moved
 
     def __call__(self, batch: Batch) -> np.ndarray:
-        kl, beta = np.nan_to_num(batch.behaviour - batch.reference), self.beta * self._factor
+        kl = np.nan_to_num(batch.behaviour - batch.reference)
+        beta = self.beta * self.memory
         if self.target:
             error = np.mean(batch.per_episode(kl) / batch.lengths) / self.target - 1
-            self._factor *= 1 + float(np.clip(error, -0.2, 0.2)) * min(
-                len(batch.episodes) / max(self.horizon, 1), 1
-            )
+            pace = min(len(batch.episodes) / max(self.horizon, 1), 1)
+            self.memory *= 1 + float(np.clip(error, -0.2, 0.2)) * pace
         batch.metrics["penalty/beta"] = beta
         return beta * kl
-
-    def get_state(self) -> float:
-        return self._factor
-
-    def set_state(self, state: float) -> None:
-        self._factor = state
 
 
 ESTIMATORS = {"k1": k1, "k2": k2, "k3": k3, "k3-weighted": k3_weighted}

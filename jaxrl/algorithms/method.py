@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxrl.algorithms.advantages import ADVANTAGES, COMPARING
 from jaxrl.algorithms.aggregations import AGGREGATIONS
-from jaxrl.algorithms.batch import Batch
+from jaxrl.algorithms.batch import Batch, with_critic
 from jaxrl.algorithms.corrections import CORRECTIONS, truncated
 from jaxrl.algorithms.episode_losses import EPISODE_LOSSES
 from jaxrl.algorithms.filters import FILTERS
 from jaxrl.algorithms.kl import ESTIMATORS, PENALTIES
 from jaxrl.algorithms.losses import LOSSES
-from jaxrl.algorithms.objective import Objective, marked
+from jaxrl.algorithms.objective import Objective
 from jaxrl.algorithms.transforms import TRANSFORMS
 from jaxrl.config.schema import Algorithm, Plugin, Rollout
 from jaxrl.episodes import Group
@@ -44,7 +44,7 @@ class Method:
 
     @property
     def needs_critic(self) -> bool:
-        return marked(self.advantage, "with_critic")
+        return with_critic.is_on(self.advantage)
 
 
 def build_method(settings: Algorithm, rollout: Rollout, steps: int = 1) -> Method:

@@ -22,10 +22,6 @@ _FOLLOW_ADVANTAGE = (
 )
 
 
-def marked(part: Any, mark: str) -> bool:
-    return getattr(getattr(part, "func", part), mark, False)
-
-
 @dataclass(frozen=True)
 class Objective:
     """A coefficient, or a keyword of a part, may be a `Ramp` until `at` fixes it."""
@@ -55,7 +51,7 @@ class Objective:
 
     @property
     def per_episode(self) -> bool:
-        return marked(self.loss, "per_episode")
+        return episode_losses.per_episode.is_on(self.loss)
 
     @property
     def needs_advantage(self) -> bool:

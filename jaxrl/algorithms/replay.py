@@ -9,18 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl.episodes import Call, Episode, Group, Turn
+from jaxrl.plugins import Remembering
 
 _ARRAYS = {"context": np.int32, "tokens": np.int32, "logprobs": np.float32, "versions": np.int32}
-
-
-class Remembering:
-    memory: Any
-
-    def get_state(self) -> Any:
-        return self.memory
-
-    def set_state(self, state: Any) -> None:
-        self.memory = state
 
 
 class Recomposition(Remembering):

@@ -4,9 +4,10 @@ import math
 import random
 from collections.abc import Iterator
 
-from jaxrl.algorithms.replay import ExperiencePool, Recomposition, Remembering, SelfImitation
+from jaxrl.algorithms.replay import ExperiencePool, Recomposition, SelfImitation
 from jaxrl.episodes import Episode, Group
 from jaxrl.errors import JaxrlError, suggest
+from jaxrl.plugins import Remembering
 
 
 def drop_truncated(groups: list[Group]) -> list[Group]:
@@ -89,7 +90,7 @@ def acceleration(groups: list[Group], scale: float = 0.5, cap: float = 0.2) -> l
     return groups
 
 
-class Alternating:
+class Alternating(Remembering):
     """Parallel-R1: rewards become +1 or -1 for accuracy. In the last `parallel` steps of each `period`,
     a right answer gets 1 + `bonus` if it forked, and -1 if it is malformed. After `until` steps that stops.
     """
@@ -97,22 +98,19 @@ class Alternating:
     def __init__(
         self, period: int = 10, parallel: int = 2, bonus: float = 0.2, until: int | None = None
     ) -> None:
-        self.period, self.parallel, self.bonus, self.until, self.steps = period, parallel, bonus, until, 0
+        self.period, self.parallel, self.bonus, self.until = period, parallel, bonus, until
+        self.memory = 0  # steps so far
 
     def __call__(self, groups: list[Group]) -> list[Group]:
-        shaping = self.steps % self.period >= self.period - self.parallel
-        shaping &= self.until is None or self.steps < self.until
-        self.steps += 1
+        step = self.memory
+        self.memory += 1
+        shaping = step % self.period >= self.period - self.parallel
+        shaping &= self.until is None or step < self.until
         for episode, _ in _scored(groups):
             passed = episode.right and not (shaping and episode.details.get("flaw"))
-            episode.reward = 1.0 + self.bonus * (shaping and episode.forked) if passed else -1.0
+            bonus = self.bonus if shaping and episode.forked else 0
+            episode.reward = 1.0 + bonus if passed else -1.0
         return groups
-
-    def get_state(self) -> int:
-        return self.steps
-
-    def set_state(self, state: int) -> None:
-        self.steps = state
 
 
 def _scored(groups: list[Group]) -> Iterator[tuple[Episode, float]]:
