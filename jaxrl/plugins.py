@@ -1,11 +1,14 @@
 """Plug-ins: turning a name into the object that it stands for, inspecting that object, and running it apart."""
 
+import asyncio
 import functools
 import hashlib
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -52,6 +55,30 @@ class Mark:
 
     def is_on(self, part: Any) -> bool:
         return getattr(getattr(part, "func", part), self.name, False)  # options make it a partial
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """What a function takes, less what its options have fixed."""
+
+    required: list[str]
+    named: list[str]
+    takes_any: bool
+    fixed: list[str]
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Keywords":
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        return cls(
+            required=[p.name for p in named if p.default is p.empty],
+            named=[p.name for p in named],
+            takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+            fixed=list(function.keywords) if isinstance(function, functools.partial) else [],
+        )
+
+    def accepts(self, name: str) -> bool:
+        return name not in self.fixed and (self.takes_any or name in self.named)
 
 
 def resolve(plugin: Plugin, builtins: Mapping[str, Any], key: str) -> Any:
@@ -121,3 +148,27 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+@functools.cache
+def background_loop(name: str) -> asyncio.AbstractEventLoop:
+    """One of each name for the whole process, so that plug-ins can keep clients and connections between steps."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=f"jaxrl-{name}", daemon=True).start()
+    return loop
+
+
+def on_thread(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
+    """Starts `function`. Unlike an executor's thread, one that hangs does not keep the process from ending."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(function())
+            except BaseException as error:
+                result.set_exception(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return result, thread

@@ -8,9 +8,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TypeVar
 
+from jaxrl.plugins import on_thread
 from jaxrl.rewards.worker import Overdue
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def within(seconds: float, function: Callable[[], T], needs_loop: bool = False) 
     With `needs_loop` it runs an event loop, which a thread cannot do while it already runs one.
     """
     if threading.current_thread() is not threading.main_thread() or (needs_loop and _loop_is_running()):
-        return _on_thread(seconds, function)
+        return _abandonable(seconds, function)
     try:
         return _interruptible(seconds, function)
     except Expired:
@@ -47,7 +47,8 @@ def _loop_is_running() -> bool:
 
 
 def _interruptible(seconds: float, function: Callable[[], T]) -> T:
-    deadline, armed, done = time.monotonic() + seconds, True, threading.Event()
+    deadline = time.monotonic() + seconds
+    armed, done = True, threading.Event()
 
     def interrupt(*_: object) -> None:
         if armed and time.monotonic() >= deadline:
@@ -83,17 +84,8 @@ def _watch(seconds: float, done: threading.Event) -> None:
             )
 
 
-def _on_thread(seconds: float, function: Callable[[], T]) -> T:
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+def _abandonable(seconds: float, function: Callable[[], T]) -> T:
+    result, thread = on_thread(function)
     try:
         return result.result(seconds)
     except TimeoutError:

@@ -24,19 +24,6 @@ CANCEL_SECONDS = 0.2
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
 
 
-@dataclass(frozen=True)
-class Keywords:
-    """What a function takes, less what its options have fixed."""
-
-    required: list[str]
-    named: list[str]
-    takes_any: bool
-    fixed: list[str]
-
-    def accepts(self, name: str) -> bool:
-        return name not in self.fixed and (self.takes_any or name in self.named)
-
-
 @dataclass
 class Outcome:
     """One reward's verdict on one group."""
@@ -66,9 +53,7 @@ class Host:
         self._waiting: dict[int, tuple[Outcome, Awaitable[Any]]] = {}
         for name, spec in specs.items():
             try:
-                if in_worker and isinstance(
-                    plugins.find(str(spec.name), BUILTINS, "reward"), plugins.Stateful
-                ):
+                if in_worker and _is_stateful(spec):
                     continue
                 self.functions[name] = plugins.resolve(spec, BUILTINS, "reward")
             except JaxrlError:
@@ -78,8 +63,8 @@ class Host:
             if not callable(self.functions[name]):
                 raise JaxrlError(f"reward: {spec.name} is not a function.")
 
-    def keywords(self) -> dict[str, Keywords]:
-        return {name: _keywords(function) for name, function in self.functions.items()}
+    def keywords(self) -> dict[str, plugins.Keywords]:
+        return {name: plugins.Keywords.of(function) for name, function in self.functions.items()}
 
     def start(self, name: str, ticket: int, size: int, arguments: dict[str, Any]) -> Outcome | None:
         """Calls a reward on one group. None means that it is async, and `finish` has the outcome."""
@@ -124,6 +109,10 @@ class Host:
         return in_time
 
 
+def _is_stateful(spec: Reward) -> bool:
+    return isinstance(plugins.find(str(spec.name), BUILTINS, "reward"), plugins.Stateful)
+
+
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
     """One loop for the life of the process, since a client stays bound to the first loop that it meets."""
@@ -152,17 +141,6 @@ def _describe(error: BaseException) -> str:
             "\n  Completions are strings when prompts are text, and message lists when prompts are messages."
         )
     return text
-
-
-def _keywords(function: Callable[..., Any]) -> Keywords:
-    parameters = inspect.signature(function).parameters.values()
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    return Keywords(
-        required=[p.name for p in named if p.default is p.empty],
-        named=[p.name for p in named],
-        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
-        fixed=list(function.keywords) if isinstance(function, functools.partial) else [],
-    )
 
 
 def _numbers(name: str, result: Any, size: int) -> list[float | None]:

@@ -9,9 +9,10 @@ from typing import Any
 from jaxrl.config.schema import Reward
 from jaxrl.episodes import Episode, Group
 from jaxrl.errors import JaxrlError
+from jaxrl.plugins import Keywords
 from jaxrl.rewards import builtin, golds
 from jaxrl.rewards.deadline import within
-from jaxrl.rewards.host import CANCEL_SECONDS, Host, Keywords, Outcome
+from jaxrl.rewards.host import CANCEL_SECONDS, Host, Outcome
 from jaxrl.rewards.worker import Lost, Overdue, Worker
 
 DEFAULT_SECONDS = 300.0

@@ -9,10 +9,11 @@ import asyncio
 import functools
 import itertools
 import logging
-import threading
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
+
+from jaxrl.plugins import background_loop
 
 # Turns of the event loop without a new request, after which nested `gather`s have all started.
 _QUIET_TURNS = 16
@@ -20,16 +21,8 @@ _QUIET_TURNS = 16
 _PATIENCE_SECONDS = 10.0
 
 
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole process, so that programs can keep clients and connections between steps."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="jaxrl-rollouts", daemon=True).start()
-    return loop
-
-
 def on_loop(coroutine: Coroutine) -> Any:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop()).result()
+    return asyncio.run_coroutine_threadsafe(coroutine, background_loop("rollouts")).result()
 
 
 @functools.cache
