@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxrl.algorithms import credit
-from jaxrl.algorithms.batch import Batch, with_critic
+from jaxrl.algorithms.batch import Batch, variance, with_critic
 from jaxrl.algorithms.filters import whiten
 from jaxrl.errors import JaxrlError
 from jaxrl.kernels import advantages as kernels
@@ -30,7 +30,7 @@ def batch_normalised(batch: Batch, centred: bool = True, eps: float = 1e-6) -> n
     """
     differences = group_normalised(batch, scale=False)
     spread = differences[batch.ends - 1] if centred else batch.rewards - batch.rewards.mean()
-    return differences / (np.sqrt(np.square(spread).sum() / max(len(spread) - 1, 1)) + eps)
+    return differences / (np.sqrt(variance(spread)) + eps)
 
 
 def leave_one_out(batch: Batch) -> np.ndarray:
@@ -51,7 +51,8 @@ def class_balanced(batch: Batch) -> np.ndarray:
     right = batch.outcomes == 1
     if not (right | (batch.outcomes == 0)).all():
         raise JaxrlError("PACS classifies answers as right or wrong, so every reward must be 0 or 1.")
-    sizes, rights = (np.bincount(batch.groups, x)[batch.groups] for x in (None, right))
+    sizes = np.bincount(batch.groups)[batch.groups]
+    rights = np.bincount(batch.groups, right)[batch.groups]
     alike = np.where(right, rights, sizes - rights)
     return batch.per_target(np.where(right, 1, -1) * np.where(alike < sizes, sizes / (2 * alike), 1))
 
@@ -64,7 +65,8 @@ def discounted_returns(batch: Batch, gamma: float = 1.0) -> np.ndarray:
         return np.asarray(kernels.discounted_returns(rewards, last, gamma, batch.on))[:targets]
 
     # The scan is linear, so it can run on rewards of 1 and leave the real ones in float64.
-    returns, early = to_go(last) * batch.per_target(batch.final_rewards), batch.early_rewards
+    returns = to_go(last) * batch.per_target(batch.final_rewards)
+    early = batch.early_rewards
     return whiten(batch, returns + to_go(_padded(early)) if early.any() else returns)
 
 

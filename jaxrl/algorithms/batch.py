@@ -108,3 +108,13 @@ class Batch:
         """[targets]: the critic's value of the state in which each was drawn."""
         assert self._score
         return self._score("critic", self.calls)
+
+
+def less_mean(values: np.ndarray) -> np.ndarray:
+    shifted = values.astype(np.float64) - values[0]  # equal ones give zeros, not a rounding residue
+    return shifted - shifted.mean()
+
+
+def variance(centred: np.ndarray) -> float:
+    """With Bessel's correction. That of one value is 0."""
+    return np.square(centred).sum() / max(len(centred) - 1, 1)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from jaxrl.algorithms.batch import Batch, with_critic
+from jaxrl.algorithms.batch import Batch, less_mean, variance, with_critic
 
 
 def turn_returns(batch: Batch, gamma: float = 1.0, eps: float = 1e-6) -> np.ndarray:
@@ -34,9 +34,8 @@ def _standardised_returns(batch: Batch, rewards: np.ndarray, gamma: float, eps: 
     for i in np.flatnonzero(owner[:-1] == owner[1:])[::-1]:
         returns[i] += gamma * returns[i + 1]
     for own in _by_group(batch):
-        centred = returns[own] - returns[own[0]]  # equal ones give exact zeros
-        centred -= centred.mean()
-        returns[own] = centred / (np.sqrt(np.square(centred).sum() / max(len(own) - 1, 1)) + eps)
+        centred = less_mean(returns[own])
+        returns[own] = centred / (np.sqrt(variance(centred)) + eps)
     return np.repeat(returns, batch.call_lengths)
 
 
@@ -44,7 +43,8 @@ def salt(batch: Batch, advantages: np.ndarray, history: int = 3) -> np.ndarray:
     """SALT: turns of a group with the same action, result and `history` turns before share their mean advantage."""
     means = batch.per_call(advantages) / batch.call_lengths
     steps = [(call.tokens.tobytes(), call.turn.observation) for call in batch.calls]
-    firsts, alike = np.searchsorted(batch.call_episodes, batch.call_episodes), defaultdict(list)
+    firsts = np.searchsorted(batch.call_episodes, batch.call_episodes)
+    alike = defaultdict(list)
     for i, episode in enumerate(batch.call_episodes):
         alike[batch.groups[episode], *steps[max(i - int(history), firsts[i]) : i + 1]].append(i)
     shifts = np.zeros(len(means))

@@ -5,14 +5,13 @@ import zlib
 import numpy as np
 
 from jaxrl.algorithms import credit
-from jaxrl.algorithms.batch import Batch
+from jaxrl.algorithms.batch import Batch, less_mean, variance
 
 
 def whiten(batch: Batch, advantages: np.ndarray) -> np.ndarray:
     """Mean 0 and deviation 1 over all targets."""
-    centred = advantages.astype(np.float64) - advantages[0]  # equal ones give zeros, not a rounding residue
-    centred -= centred.mean()
-    return centred / np.sqrt(np.square(centred).sum() / max(len(centred) - 1, 1) + 1e-8)
+    centred = less_mean(advantages)
+    return centred / np.sqrt(variance(centred) + 1e-8)
 
 
 def drop_small(batch: Batch, advantages: np.ndarray, below: float = 0.01) -> np.ndarray:
