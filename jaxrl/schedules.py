@@ -20,7 +20,8 @@ class Ramp:
 
     def __call__(self, done: Any) -> Any:
         """The value after `done` steps. That may be a traced array, so that no step compiles anew."""
-        xp, s = getattr(done, "__array_namespace__", lambda: np)(), self.schedule
+        xp = done.__array_namespace__() if hasattr(done, "__array_namespace__") else np
+        s = self.schedule
         progress = xp.clip((done - s.after) / max((s.until or self.steps) - 1 - s.after, 1), 0, 1)
         progress = (1 - xp.cos(math.pi * progress)) / 2 if s.shape == "cosine" else progress
         return s.start + (s.end - s.start) * progress
@@ -34,6 +35,10 @@ def value_at(coefficient: Any, done: Any) -> Any:
     return coefficient(done) if isinstance(coefficient, Ramp) else coefficient
 
 
+def _is_schedule(option: Any) -> bool:
+    return isinstance(option, dict) and any(type(option.get(end)) in (int, float) for end in ("from", "to"))
+
+
 class Schedules:
     """Keeps plug-ins' scheduled options current: a function's keywords, or an object's attributes of those names."""
 
@@ -45,9 +50,7 @@ class Schedules:
         """Its options that are schedules."""
         found = {}
         for name, option in plugin.options.items():
-            if isinstance(option, dict) and any(
-                type(option.get(end)) in (int, float) for end in ("from", "to")
-            ):
+            if _is_schedule(option):
                 try:
                     found[name] = Ramp(Schedule.model_validate(checked_coefficient(option)), self.steps)
                 except ValueError as error:

@@ -49,9 +49,8 @@ def pacs(e: Episodes, beta: float = 1.0) -> jax.Array:
 @per_episode
 def p3o(e: Episodes, low: float = 0.2, high: float = 0.2) -> jax.Array:
     """P3O with separate clipping: against each other answer, A is the difference in reward times that one's ratio."""
-    against = (
-        (e.advantage[:, None] - e.advantage) * stop_gradient(bounded_exp(e.log_ratio)) * e.real
-    )  # [M, M]
+    ratio = stop_gradient(bounded_exp(e.log_ratio))
+    against = (e.advantage[:, None] - e.advantage) * ratio * e.real  # [M, M]
     return surrogate(e.log_ratio[:, None], against, low, high).sum(1) / jnp.maximum(e.real.sum() - 1, 1)
 
 

@@ -56,7 +56,8 @@ def build_method(settings: Algorithm, rollout: Rollout, steps: int = 1) -> Metho
 
     def traced(plugin: Plugin, builtins: dict, key: str) -> Callable:
         """A user's function becomes a new object, and so is compiled anew: what it reads may have changed."""
-        ramps = schedules.ramps(plugin, key := f"algorithm.{key}")
+        key = f"algorithm.{key}"
+        ramps = schedules.ramps(plugin, key)
         function = resolve(plugin.model_copy(update=ramps), builtins, key)
         if ramps and not isinstance(function, functools.partial):
             raise JaxrlError(f"{key}: only a function's options can follow a schedule, not a class's.")
@@ -112,18 +113,13 @@ def _check(settings: Algorithm, rollout: Rollout) -> None:
         raise JaxrlError("A reward model has no probabilities, so it takes no KL or entropy term.")
     if examples and settings.sampling:
         raise JaxrlError("algorithm.sampling has no use with algorithm.examples, as nothing is sampled.")
-    if settings.penalty and (
-        examples or settings.advantage.name == "class-balanced" or settings.loss.name == "distill"
-    ):
+    ignores_rewards = settings.advantage.name == "class-balanced" or settings.loss.name == "distill"
+    if settings.penalty and (examples or ignores_rewards):
         raise JaxrlError(
             "algorithm.penalty changes sampled answers' rewards, which this method ignores. Use algorithm.kl."
         )
-    greedy = [
-        part.name
-        for part in (*settings.sampling, *settings.transforms)
-        if part.name in ("greedy", "greedy-baseline")
-    ]
-    if len(greedy) == 1:
+    parts = [*settings.sampling, *settings.transforms]
+    if sum(part.name in ("greedy", "greedy-baseline") for part in parts) == 1:
         raise JaxrlError(
             "algorithm.transforms: greedy-baseline needs `greedy` in algorithm.sampling, and the reverse."
         )

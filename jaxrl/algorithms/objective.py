@@ -34,9 +34,8 @@ class Objective:
 
     def at(self, done: Any) -> "Objective":
         def fixed(part: Any) -> Any:
-            ramps = {
-                name: x(done) for name, x in getattr(part, "keywords", {}).items() if isinstance(x, Ramp)
-            }
+            options = getattr(part, "keywords", {})
+            ramps = {name: option(done) for name, option in options.items() if isinstance(option, Ramp)}
             return functools.partial(part, **ramps) if ramps else value_at(part, done)
 
         return Objective(*map(fixed, (self.loss, self.kl, self.entropy, self.correction, self.estimator)))
@@ -75,7 +74,8 @@ class Objective:
 
         field = jax.ShapeDtypeStruct((4,) if self.per_episode else (2, 4), jnp.float32)
         result = jax.eval_shape(lambda x: self.at(0).loss(Watched(*[x] * len(record._fields))), field)
-        if getattr(result, "shape", None) not in (field.shape, *[()] * self.per_episode):
+        shapes = [field.shape, ()] if self.per_episode else [field.shape]
+        if getattr(result, "shape", None) not in shapes:
             unit = "episode" if self.per_episode else "target"
             raise JaxrlError(f"algorithm.loss must give an array with one value per {unit}, unweighted.")
         return frozenset(seen) & frozenset(record._fields)

@@ -29,7 +29,8 @@ class Recomposition(Remembering):
         kept = []
         for group in groups:
             by_length = sorted((e for e in group.episodes if e.reward is not None), key=lambda e: e.length)
-            right, wrong = [e for e in by_length if e.right], [e for e in by_length[::-1] if not e.right]
+            right = [e for e in by_length if e.right]
+            wrong = [e for e in reversed(by_length) if not e.right]
             first = [e for part in (right, wrong) for e in part[: max(round(self.share * len(part)), 1)]]
             kept.append(Group(group.draw, first))
             self.memory += [_to_json(e) for e in by_length if e not in first]
@@ -46,15 +47,14 @@ class ExperiencePool(Remembering):
     """DART: an all-wrong group gains its problem's latest right episode. The `size` newest problems have one."""
 
     def __init__(self, size: int = 256) -> None:
-        self.size, self.memory = size, []  # (problem, episode) pairs, oldest first
+        self.size = size
+        self.memory = []  # (problem, episode) pairs, oldest first
 
     def __call__(self, groups: list[Group]) -> list[Group]:
         pool, kept = dict(self.memory), []
         for group in groups:
-            index, right = (
-                group.draw.problem.index,
-                [e for e in group.episodes if e.right and e.reward is not None],
-            )
+            index = group.draw.problem.index
+            right = [e for e in group.episodes if e.right and e.reward is not None]
             if right and index >= 0:
                 pool.pop(index, None)
                 pool[index] = _to_json(min(right, key=lambda episode: episode.length))
@@ -74,37 +74,30 @@ class SelfImitation(Remembering):
     def __init__(
         self, weight: float = 1.0, bonus: float = 1.0, size: int = 32, lifetime: int = 5, baselines: int = 32
     ) -> None:
-        self.weight, self.bonus, self.size, self.lifetime, self.baselines = (
-            weight,
-            bonus,
-            size,
-            lifetime,
-            baselines,
-        )
+        self.weight, self.bonus, self.size = weight, bonus, size
+        self.lifetime, self.baselines = lifetime, baselines
         self.memory = {"means": [], "kept": []}  # (age, episode) pairs
 
     def __call__(self, groups: list[Group]) -> list[Group]:
         means, new = self.memory["means"], []
         for group in groups:
             scored: list[Any] = [episode for episode in group.episodes if episode.reward is not None]
-            callers = [sum("calls" in call.turn.events for call in episode.calls) for episode in scored]
-            for episode, turns in zip(scored, callers, strict=True):
-                episode.reward += self.bonus * min(1, turns if episode.right else turns / 10)
-            if scored:
-                means.append(statistics.fmean(episode.reward for episode in scored))
-                new += [
-                    (0, _to_json(e))
-                    for e, turns in zip(scored, callers, strict=True)
-                    if turns and e.reward > means[-1]
-                ]
+            if not scored:
+                continue
+            callers = []
+            for episode in scored:
+                if turns := sum("calls" in call.turn.events for call in episode.calls):
+                    episode.reward += self.bonus * min(1, turns if episode.right else turns / 10)
+                    callers.append(episode)
+            means.append(statistics.fmean(episode.reward for episode in scored))
+            new += [(0, _to_json(episode)) for episode in callers if episode.reward > means[-1]]
         means = means[-round(self.baselines) :]
-        kept, replayed = [(age + 1, e) for age, e in self.memory["kept"] if age < self.lifetime], []
+        kept = [(age + 1, e) for age, e in self.memory["kept"] if age < self.lifetime]
+        replayed = []
         if groups and len(kept) >= self.size:
             baseline = statistics.median(means)
-            replayed, kept = (
-                [_from_json(e) for _, e in kept[-round(self.size) :] if e["reward"] > baseline],
-                [],
-            )
+            replayed = [_from_json(e) for _, e in kept[-round(self.size) :] if e["reward"] > baseline]
+            kept = []
             for episode in replayed:
                 for call in episode.calls:
                     call.turn.advantage = self.weight * ((episode.reward or 0) - baseline)
@@ -127,5 +120,5 @@ def _from_json(fields: dict[str, Any]) -> Episode:
         arrays: Any = {name: np.frombuffer(base64.b64decode(c[name]), kind) for name, kind in _ARRAYS.items()}
         return Call(**arrays, finish=c["finish"], turn=Turn(**c["turn"]))
 
-    calls, nothing = list(map(call, fields["calls"])), np.zeros(0, np.int32)
-    return Episode(calls, nothing, "", fields["starts"], fields["reward"], fields["scores"])
+    calls = list(map(call, fields["calls"]))
+    return Episode(calls, np.zeros(0, np.int32), "", fields["starts"], fields["reward"], fields["scores"])

@@ -26,7 +26,8 @@ def overlong(groups: list[Group], share: float = 0.2, cost: float = 1.0) -> list
         limit = group.draw.max_tokens
         for episode, reward in _scored([group]):
             excess = episode.length - (1 - share) * limit
-            episode.reward = reward - (cost * excess / (share * limit) if excess > 0 else 0)
+            if excess > 0:
+                episode.reward = reward - cost * excess / (share * limit)
     return groups
 
 
@@ -47,7 +48,8 @@ def policy_filtration(groups: list[Group], keep: str = "best-random") -> list[Gr
     kept = []
     for group in groups:
         ranked = [episode for episode, _ in sorted(_scored([group]), key=lambda pair: -pair[1])]
-        rng, rest = random.Random(repr((group.draw.number, [e.text for e in ranked]))), ranked[1:]
+        rng = random.Random(repr((group.draw.number, [e.text for e in ranked])))
+        rest = ranked[1:]
         others = {"best": [], "best-random": rng.sample(rest, len(rest))[:1], "best-worst": rest[-1:]}
         if keep not in others:
             raise JaxrlError(f"algorithm.transforms: keep={keep!r} is unknown. {suggest(keep, others)}")
@@ -59,20 +61,25 @@ class ToolProductivity(Remembering):
     """OTC-PO: a positive reward is scaled down as the tool calls stray from the fewest that ever solved the problem."""
 
     def __init__(self, limit: int = 8) -> None:
-        self.limit, self.memory = limit, []  # (problem, fewest calls) pairs
+        self.limit = limit
+        self.memory = []  # (problem, fewest calls) pairs
 
     def __call__(self, groups: list[Group]) -> list[Group]:
         fewest = dict(self.memory)
         for group in groups:
             index = group.draw.problem.index
-            if counts := [episode.count("calls") for episode in group.episodes if episode.right]:
-                n = fewest[index] = min(*counts, fewest.get(index, math.inf) if index >= 0 else math.inf)
-                for episode, reward in _scored([group]):
-                    k = episode.count("calls")
-                    factor = (
-                        math.sin(math.pi * k / (k + n)) if n else math.cos(math.pi * k / (2 * k + self.limit))
-                    )
-                    episode.reward = min(reward, factor * reward)
+            counts = [episode.count("calls") for episode in group.episodes if episode.right]
+            if not counts:
+                continue
+            if index >= 0 and index in fewest:
+                counts.append(fewest[index])
+            n = fewest[index] = min(counts)
+            for episode, reward in _scored([group]):
+                k = episode.count("calls")
+                factor = (
+                    math.sin(math.pi * k / (k + n)) if n else math.cos(math.pi * k / (2 * k + self.limit))
+                )
+                episode.reward = min(reward, factor * reward)
         self.memory = list(fewest.items())
         return groups
 
@@ -83,10 +90,9 @@ def acceleration(groups: list[Group], scale: float = 0.5, cap: float = 0.2) -> l
     A malformed one does not, or it would pay to answer first and then fork until the budget ends.
     """
     for episode, reward in _scored(groups):
-        saved = 1 - episode.critical_path / episode.length if episode.length else 0
-        episode.reward = reward + (
-            min(scale * saved, cap) if episode.right and not episode.details.get("flaw") else 0
-        )
+        if episode.right and episode.length and not episode.details.get("flaw"):
+            saved = 1 - episode.critical_path / episode.length
+            episode.reward = reward + min(scale * saved, cap)
     return groups
 
 
