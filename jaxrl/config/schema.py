@@ -21,11 +21,11 @@ def _setting(default: Any, meaning: str, **limits: Any) -> Any:
     return Field(default, description=meaning, validate_default=True, **limits)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-OneOrMany = BeforeValidator(_as_list)
+OneOrMany = BeforeValidator(as_list)
 
 
 class Section(BaseModel):

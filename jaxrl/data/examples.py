@@ -13,7 +13,7 @@ from jaxrl.data.rows import Row, RowError
 from jaxrl.episodes import Call, Episode, Problem, Prompt
 from jaxrl.models.folder import Description
 from jaxrl.models.tool_calls import CallFormat, ToolCall
-from jaxrl.rollouts.rollout import checked_ids
+from jaxrl.rollouts.rollout import checked_ids, given_call
 
 COMPLETION = "completion"
 _START = "completion_start"  # the first of the prompt's messages that is trained on
@@ -132,8 +132,7 @@ class Teacher:
         return [self._call(*pair) for pair in [(context, [*whole, *end]), *others]]
 
     def _call(self, context: list[int], tokens: list[int]) -> Call:
-        ids = checked_ids(tokens, self._model.arch.known_ids)
-        return Call(np.array(context, np.int32), ids, np.full(len(ids), np.nan, np.float32), ids * 0, "stop")
+        return given_call(np.array(context, np.int32), tokens, self._model.arch.known_ids)
 
 
 def demonstration(problem: Problem, teach: Teach) -> list[Episode]:

@@ -11,6 +11,7 @@ from etils import epath
 
 from jaxrl import distributed
 from jaxrl.config.paths import to_path
+from jaxrl.config.schema import as_list
 from jaxrl.episodes import Group, Problem
 from jaxrl.errors import JaxrlError
 from jaxrl.rollouts.rollout import Program, Rollout
@@ -26,7 +27,7 @@ class Imported:
     writes = True
 
     def __init__(self, runs: Any = (), groups: int | None = None, window: int = 50) -> None:
-        self.runs = [to_path(run) for run in (runs if isinstance(runs, list | tuple) else [runs])]
+        self.runs = [to_path(run) for run in as_list(runs)]
         self.groups, self.window = groups, window
 
     def check(self, problems: Any, scorer: Any) -> None:
@@ -35,17 +36,17 @@ class Imported:
         for run in self.runs:
             if not (run / "transcripts").is_dir():
                 logging.getLogger("jaxrl").warning(f"algorithm.sampling.runs: {run} has no transcripts yet.")
-            for record in (record for path in self._newest(run)[-1:] for record in _records(path)):
-                scorer.check(
-                    list(record["columns"]), lambda name, own=record["columns"]: [own[name]], str(run)
-                )
+            for path in self._newest(run)[-1:]:
+                for columns in (record["columns"] for record in _records(path)):
+                    scorer.check(list(columns), lambda name, own=columns: [own[name]], str(run))
         self._longest = problems.longest
 
     def review(self, groups: list[Group], more: More) -> list[Group]:
         if not groups:
             return groups
-        count, own = len(groups) if self.groups is None else round(self.groups), groups[0].draw
-        rng, draws = random.Random(more.random.random()), []
+        count = len(groups) if self.groups is None else round(self.groups)
+        rng = random.Random(more.random.random())
+        own, draws = groups[0].draw, []
         for record in distributed.on_leader(lambda: self._read(count, rng)):
             problem = Problem(-1, record["prompt"], more.encode(record["prompt"]), record["columns"])
             if len(problem.ids) <= self._longest:  # the run has room for no longer one
@@ -69,7 +70,8 @@ class Imported:
         return sorted(folder.glob("[0-9]*.jsonl"))[-round(self.window) :] if folder.is_dir() else []
 
     def _read(self, count: int, rng: random.Random) -> list[dict[str, Any]]:
-        files, found = [path for run in self.runs for path in self._newest(run)], []
+        files = [path for run in self.runs for path in self._newest(run)]
+        found = []
         for path in rng.sample(files, len(files)):
             found += [r for r in _records(path) if len({e["reward"] for e in r["episodes"]} - {None}) > 1]
             if len(found) >= count:

@@ -34,6 +34,12 @@ def checked_ids(ids: Sequence[int] | Ids, vocab: int) -> Ids:
     return array.astype(np.int32)
 
 
+def given_call(context: Ids, tokens: Sequence[int] | Ids, vocab: int) -> Call:
+    """A call whose tokens come from the data, and so have no log-probs."""
+    ids = checked_ids(tokens, vocab)
+    return Call(context, ids, np.full(len(ids), np.nan, np.float32), np.zeros_like(ids), "stop")
+
+
 class Rollout:
     """One episode in progress. Every token drawn or given through it is trained on, and no other."""
 
@@ -46,14 +52,15 @@ class Rollout:
         sampling: Sampling,
         ask: Callable[[Any], Awaitable],
     ) -> None:
-        self.problem, self.stop_ids = draw.problem, (*model.stop_ids, *sampling.stop_ids)
+        self.problem, self.notes = draw.problem, draw.notes
+        self.stop_ids = (*model.stop_ids, *sampling.stop_ids)
         self.member, self.size = member, draw.size  # its place in its group
-        self.notes = draw.notes
         self.prompt: Ids = draw.problem.ids
         self.remaining = self._limit = draw.max_tokens  # less what calls in flight may still draw
         self.details: dict[str, Any] = {}  # kept with the episode, and shown in transcripts
         self._model, self._arch = model, model.arch
-        self._identity, self._sampling, self._ask = (*stream, draw.number, member), sampling, ask
+        self._identity = (*stream, draw.number, member)
+        self._sampling, self._ask = sampling, ask
         self._calls: dict[Request, Call | None] = {}  # in the order asked
         self._contexts: Counter[bytes] = Counter()
         self._starts: dict[Request, int] = {}
@@ -82,23 +89,18 @@ class Rollout:
         stop_ids: Sequence[int] = (),
     ) -> Call:
         """Continue `context`. The stops add to the recipe's. With no room left, the call is empty."""
-        context, base = checked_ids(context, self._arch.vocab), self._sampling
+        context = checked_ids(context, self._arch.vocab)
         limit = min(self.remaining if max_tokens is None else max_tokens, self.remaining)
         limit = max(min(limit, self._arch.context - len(context)), 0)
         stop = (stop,) if isinstance(stop, str) else stop
-        sampling = replace(base, stop=(*base.stop, *stop), stop_ids=(*self.stop_ids, *stop_ids))
-        request, began = Request(context, limit, self._key(context), sampling), self._clock
-        self._calls[request], self._starts[request] = None, began
-        self.remaining -= limit
-        nothing = np.zeros(0, np.int32)
-        call = (
-            await self._ask(request)
-            if limit
-            else Call(context, nothing, np.zeros(0, np.float32), nothing, "length")
-        )
-        self._calls[request] = call
-        self.remaining += limit - len(call.tokens)
-        self._clock = max(self._clock, began + len(call.tokens))
+        stop, stop_ids = (*self._sampling.stop, *stop), (*self.stop_ids, *stop_ids)
+        request = self._begin(context, limit, replace(self._sampling, stop=stop, stop_ids=stop_ids))
+        if limit:
+            call = await self._ask(request)
+        else:
+            nothing = np.zeros(0, np.int32)
+            call = Call(context, nothing, np.zeros(0, np.float32), nothing, "length")
+        self._end(request, call)
         return call
 
     def be_greedy(self) -> None:
@@ -106,11 +108,8 @@ class Rollout:
 
     def give(self, context: Ids, tokens: Sequence[int] | Ids) -> None:
         """Train on `tokens` after `context`, as if they had been drawn. They count towards the limit."""
-        ids = checked_ids(tokens, self._arch.known_ids)
-        request = Request(context, len(ids), self._key(context), self._sampling)
-        self._calls[request] = Call(context, ids, np.full(len(ids), np.nan, np.float32), ids * 0, "stop")
-        self._starts[request] = self._clock
-        self.remaining, self._clock = self.remaining - len(ids), self._clock + len(ids)
+        call = given_call(context, tokens, self._arch.known_ids)
+        self._end(self._begin(context, len(call.tokens), self._sampling), call)
 
     def finished(self, text: str) -> list[int]:
         """An answer's ids, with the token that ends it."""
@@ -118,31 +117,25 @@ class Rollout:
 
     def judged(self, completion: Sequence[int] | Ids | None) -> Sequence[int] | Ids:
         """What a program's result stands for: None means all that was drawn."""
-        calls = [call for call in self._calls.values() if call and not call.given]
-        return (
-            [token for call in calls for token in call.tokens.tolist()] if completion is None else completion
-        )
+        if completion is not None:
+            return completion
+        drawn = [call for call in self._calls.values() if call and not call.given]
+        return [token for call in drawn for token in call.tokens.tolist()]
 
     async def score(self, context: Sequence[int] | Ids, tokens: Sequence[int] | Ids) -> np.ndarray:
         """The policy's log-probs [tokens] for `tokens` after `context`. They are not trained on."""
-        arch = self._arch
-        return await self._ask(
-            ScoreRequest(checked_ids(context, arch.vocab), checked_ids(tokens, arch.known_ids))
+        request = ScoreRequest(
+            checked_ids(context, self._arch.vocab), checked_ids(tokens, self._arch.known_ids)
         )
+        return await self._ask(request)
 
     def finish(self, completion: Sequence[int] | Ids | None) -> Episode:
         """`completion` is what the program returned."""
         calls = [call for call in self._calls.values() if call]
         ids = np.asarray(self.judged(completion), np.int32)
         starts = [self._starts[request] for request, call in self._calls.items() if call]
-        return Episode(
-            calls,
-            ids,
-            self._model.text(ids),
-            starts,
-            details=self.details,
-            spent=self._limit - self.remaining,
-        )
+        spent = self._limit - self.remaining
+        return Episode(calls, ids, self._model.text(ids), starts, details=self.details, spent=spent)
 
     def written(self, in_flight: dict[Request, Ids]) -> list[tuple[int, Ids]]:
         """Each call's start on the critical path, and its tokens so far."""
@@ -150,6 +143,18 @@ class Rollout:
             (self._starts[request], call.tokens if call else in_flight.get(request, request.context[:0]))
             for request, call in list(self._calls.items())
         ]
+
+    def _begin(self, context: Ids, limit: int, sampling: Sampling) -> Request:
+        """A call holds its whole limit until it ends."""
+        request = Request(context, limit, self._key(context), sampling)
+        self._calls[request], self._starts[request] = None, self._clock
+        self.remaining -= limit
+        return request
+
+    def _end(self, request: Request, call: Call) -> None:
+        self._calls[request] = call
+        self.remaining += request.limit - len(call.tokens)
+        self._clock = max(self._clock, self._starts[request] + len(call.tokens))
 
     def _key(self, context: Ids) -> tuple[int, int]:
         """A call's context is its path in the program, whatever its slot or time of arrival."""
