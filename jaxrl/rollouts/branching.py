@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from jaxrl.episodes import Call, Draw, Episode, Group, Turn
-from jaxrl.rollouts.hints import going_on
+from jaxrl.episodes import Call, Episode, Group, Ids, Turn
+from jaxrl.rollouts.hints import going_on, noting
 from jaxrl.rollouts.rollout import Program, Rollout
 from jaxrl.rollouts.steering import More
 
@@ -22,16 +23,10 @@ class Branching:
     async def play(self, rollout: Rollout, program: Program) -> Any:
         if "branch" not in rollout.notes:
             return await program(rollout)
-        prefix = [
-            *rollout.notes["branch"],
-            *rollout.tokenizer.encode(rollout.notes.get("phrase", "")).tolist(),
-        ]
+        phrase = rollout.tokenizer.encode(rollout.notes.get("phrase", ""))
+        prefix = rollout.notes["branch"] + phrase.tolist()
         rollout.remaining -= min(len(prefix), rollout.remaining)
         return await going_on(rollout, program, prefix)
-
-
-def _branch(draw: Draw, tokens: Any, **notes: Any) -> Draw:
-    return replace(draw, notes=draw.notes | {"branch": np.asarray(tokens).tolist()} | notes)
 
 
 class Tree:
@@ -48,9 +43,8 @@ class Tree:
 
     def grow(self, stem: list[Call], group: Group) -> None:
         for episode in (e for e in group.episodes if e.right is not None and e.length):
-            episode.calls = [replace(c, turn=Turn()) for c in stem] + [
-                x for c in episode.calls for x in self._cut(c)
-            ]
+            chunks = [chunk for call in episode.calls for chunk in self._cut(call)]
+            episode.calls = [replace(call, turn=Turn()) for call in stem] + chunks
             episode.starts = np.cumsum([0, *(len(call.tokens) for call in episode.calls[:-1])]).tolist()
             self.episodes.append(episode)
             paths, value = _paths(episode), self.value(episode)
@@ -71,11 +65,11 @@ class Tree:
         deepest = math.ceil(self.draw.max_tokens / self.chunk)
 
         def score(path: Path) -> float:
-            return 0.4 * math.tanh(self.totals[path[:-1]] / self.visits[path[:-1]]) + 0.01 * math.sqrt(
-                len(path) / deepest
-            )
+            promise = math.tanh(self.totals[path[:-1]] / self.visits[path[:-1]])
+            return 0.4 * promise + 0.01 * math.sqrt(len(path) / deepest)
 
-        self.expanded.add(best := max(paths, key=score))
+        best = max(paths, key=score)
+        self.expanded.add(best)
         return self.frontier[best]
 
     def group(self) -> Group:
@@ -86,18 +80,11 @@ class Tree:
                 call.turn.advantage = value - baseline
         return Group(self.draw, self.episodes)
 
-    def _cut(self, call: Call) -> list[Call]:
-        parts = (slice(start, start + self.chunk) for start in range(0, len(call.tokens), self.chunk))
-        return [
-            Call(
-                np.append(call.context, call.tokens[: x.start]),
-                call.tokens[x],
-                call.logprobs[x],
-                call.versions[x],
-                call.finish,
-            )
-            for x in parts
-        ]
+    def _cut(self, call: Call) -> Iterator[Call]:
+        for start in range(0, len(call.tokens), self.chunk):
+            context = np.append(call.context, call.tokens[:start])
+            part = slice(start, start + self.chunk)
+            yield Call(context, call.tokens[part], call.logprobs[part], call.versions[part], call.finish)
 
 
 def _paths(episode: Episode) -> list[Path]:
@@ -119,7 +106,8 @@ class TreeSearch(Branching):
         for _ in range(round(self.rounds)):
             stems = [(tree, stem) for tree in trees if (stem := tree.best_stem())]
             draws = [
-                _branch(tree.draw, np.concatenate([call.tokens for call in stem])) for tree, stem in stems
+                noting(tree.draw, branch=np.concatenate([call.tokens for call in stem]).tolist())
+                for tree, stem in stems
             ]
             for (tree, stem), group in zip(stems, more.play(draws), strict=True):
                 tree.grow(stem, group)
@@ -138,15 +126,14 @@ class Progress(Branching):
         self.phrase, self.boundary = phrase, boundary
 
     def review(self, groups: list[Group], more: More) -> list[Group]:
-        stems = []
-        for group in filter(lambda group: group.episodes, groups):
-            tokens, text, cuts = more.random.choice(group.episodes).ids, "", []
-            for i, token in enumerate(tokens[:-1], 1):
-                if "</think>" in (text := text[-64:] + more.decode([token])):
-                    break
-                cuts += [i] * text.endswith(self.boundary)
-            stems += [(group.draw, tokens[: more.random.choice(cuts)])] if cuts else []
-        played = more.play([_branch(*stem, phrase=phrase) for stem in stems for phrase in ("", self.phrase)])
+        draws = []
+        for group in groups:
+            if group.episodes:
+                tokens = more.random.choice(group.episodes).ids
+                if cuts := self._cuts(tokens, more):
+                    stem = tokens[: more.random.choice(cuts)].tolist()
+                    draws += [noting(group.draw, branch=stem, phrase=phrase) for phrase in ("", self.phrase)]
+        played = more.play(draws)
         gained = []
         for further, forced in zip(played[::2], played[1::2], strict=True):
             if at_once := [episode.reward for episode in forced.episodes if episode.reward is not None]:
@@ -155,3 +142,14 @@ class Progress(Branching):
                     for call in episode.calls:
                         call.turn.advantage = (episode.reward or 0) - fmean(at_once)
         return groups + gained
+
+    def _cuts(self, tokens: Ids, more: More) -> list[int]:
+        """Where the paragraphs of its thinking end."""
+        text, cuts = "", []
+        for i, token in enumerate(tokens[:-1], 1):
+            text = text[-64:] + more.decode([token])
+            if "</think>" in text:
+                break
+            if text.endswith(self.boundary):
+                cuts.append(i)
+        return cuts

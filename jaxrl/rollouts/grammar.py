@@ -38,7 +38,9 @@ class Grammar:
         shape = "".join(piece if i % 2 else "_" * bool(piece.strip()) for i, piece in enumerate(pieces))
         if not re.fullmatch(self.shape, shape):
             return "tags"
-        for section in self.sections(text)[:-1] if "{}" in self.header else ():
+        if "{}" not in self.header:  # its threads have no numbers
+            return None
+        for section in self.sections(text)[:-1]:
             numbers = [str(i + 1) for i in range(len(section.threads))]
             outlined = re.findall(r"<Outline>\s*(?:(\d+):)?", section.text)
             if not numbers == outlined == [thread.label for thread in section.threads]:
@@ -47,16 +49,15 @@ class Grammar:
 
     def sections(self, text: str) -> list[Section]:
         """Of a text whose tags are in order. Headers and joints are left out, however they were spaced."""
-        opening, joint = self.close.replace("/", ""), r"\s*".join(self.joint.split())
+        opening = self.close.replace("/", "")
+        joint = r"\s*".join(self.joint.split())
         label = r"(?:\s*(\d+):)?" if "{}" in self.header else "()"
         *blocks, rest = re.split(rf"(?s)(?<={self.fork})\s*((?:{opening}.*?{self.close}\s*)+){joint}", text)
-        return [
-            Section(
-                before,
-                [Thread(*found) for found in re.findall(f"(?s){opening}{label}(.*?){self.close}", block)],
-            )
-            for before, block in zip(blocks[::2], blocks[1::2], strict=True)
-        ] + [Section(rest, [])]
+        sections = []
+        for before, block in zip(blocks[::2], blocks[1::2], strict=True):
+            threads = re.findall(f"(?s){opening}{label}(.*?){self.close}", block)
+            sections.append(Section(before, [Thread(*found) for found in threads]))
+        return [*sections, Section(rest, [])]
 
 
 def _outlined(text: str, paths: int) -> list[str]:

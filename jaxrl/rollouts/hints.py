@@ -25,8 +25,28 @@ class Helper:
         """Nothing for a problem that another run sampled."""
         return problem.columns[self.column] if problem.index >= 0 else ""
 
-    def stuck(self, groups: list[Group]) -> list[int]:
-        return [i for i, group in enumerate(groups) if group.pass_rate == 0 and self.text(group.draw.problem)]
+    def hinted(self, groups: list[Group], share: float, more: More) -> dict[int, Group]:
+        """The all-wrong groups by their place, drawn again with `share` of their text as a hint."""
+        draws = {
+            i: _with_hint(group.draw, text, share, more)
+            for i, group in enumerate(groups)
+            if group.pass_rate == 0 and (text := self.text(group.draw.problem))
+        }
+        played = more.play(list(draws.values()))
+        for group in played:
+            for episode in group.episodes:
+                episode.details["aid"] = "hint"
+        return dict(zip(draws, played, strict=True))
+
+
+def _with_hint(draw: Draw, text: str, share: float, more: More) -> Draw:
+    """Rewards still get the plain prompt. A hint is cut to about an answer's length, for which there is room."""
+    problem = draw.problem
+    size = max(int(share * len(text)), 1)
+    room = len(problem.ids) + draw.max_tokens + HINT_MARGIN
+    while len(ids := more.encode(extended(problem.prompt, _HINT + text[:size]))) > room and size:
+        size = size * 7 // 8
+    return replace(draw, problem=replace(problem, ids=ids))
 
 
 class GrowingHints(Helper):
@@ -41,10 +61,7 @@ class GrowingHints(Helper):
     def review(self, groups: list[Group], more: More) -> list[Group]:
         groups = list(groups)
         for share in self.shares:
-            stuck = self.stuck(groups)
-            for i, group in zip(
-                stuck, _hinted([groups[i].draw for i in stuck], self.column, share, more), strict=True
-            ):
+            for i, group in self.hinted(groups, share, more).items():
                 groups[i] = group
         return groups
 
@@ -59,31 +76,12 @@ class Guidance(Helper):
 
     def review(self, groups: list[Group], more: More) -> list[Group]:
         groups = list(groups)
-        stuck = self.stuck(groups)
-        for i, helped in zip(
-            stuck, _hinted([groups[i].draw for i in stuck], self.column, 1, more), strict=True
-        ):
+        for i, helped in self.hinted(groups, 1, more).items():
             plain, skipped = groups[i].draw.problem.ids, len(helped.draw.problem.ids)
             for e in helped.episodes:
                 e.calls = [replace(c, context=np.append(plain, c.context[skipped:])) for c in e.calls]
             groups[i] = Group(groups[i].draw, groups[i].episodes + helped.episodes)
         return groups
-
-
-def _hinted(draws: list[Draw], column: str, share: float, more: More) -> list[Group]:
-    """Rewards still get the plain prompt. A hint is cut to about an answer's length, for which there is room."""
-
-    def with_hint(draw: Draw) -> Draw:
-        problem, text = draw.problem, draw.problem.columns[column]
-        size, room = max(int(share * len(text)), 1), len(problem.ids) + draw.max_tokens + HINT_MARGIN
-        while len(ids := more.encode(extended(problem.prompt, _HINT + text[:size]))) > room and size:
-            size = size * 7 // 8
-        return replace(draw, problem=replace(problem, ids=ids))
-
-    groups = more.play(list(map(with_hint, draws)))
-    for episode in (episode for group in groups for episode in group.episodes):
-        episode.details["aid"] = "hint"
-    return groups
 
 
 class Prefix(Helper):
@@ -126,15 +124,11 @@ class AdaptivePrefix(Helper):
     def review(self, groups: list[Group], more: More) -> list[Group]:
         rounds = [[group] for group in groups]
         for _ in range(round(self.rounds) - 1):
-            draws = [
-                replace(own[0].draw, notes=own[0].draw.notes | {"share": _half_right(own)}) for own in rounds
-            ]
+            draws = [noting(own[0].draw, share=_half_right(own)) for own in rounds]
             for own, group in zip(rounds, more.play(draws), strict=True):
                 own.append(group)
         self._shares |= {own[0].draw.problem.index: _half_right(own) for own in rounds}
-        return [
-            Group(own[0].draw, [episode for group in own for episode in group.episodes]) for own in rounds
-        ]
+        return [Group(own[0].draw, [e for group in own for e in group.episodes]) for own in rounds]
 
     def get_state(self) -> Any:
         return list(self._shares.items())
@@ -182,7 +176,11 @@ def _warn_of_length() -> None:
 def _solution(rollout: Rollout, text: str) -> list[int]:
     """All but its last token, or half the limit of one that is too long: the policy needs something to write."""
     tokens = rollout.tokenizer.encode(text).tolist()
-    return tokens[:-1][: rollout.remaining // 2 if len(tokens) >= rollout.remaining else None]
+    return tokens[:-1] if len(tokens) < rollout.remaining else tokens[:-1][: rollout.remaining // 2]
+
+
+def noting(draw: Draw, **notes: Any) -> Draw:
+    return replace(draw, notes=draw.notes | notes)
 
 
 async def going_on(rollout: Rollout, program: Program, prefix: list[int]) -> list[int]:

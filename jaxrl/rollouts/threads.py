@@ -30,7 +30,8 @@ class Threads:
             raise JaxrlError(
                 "rollout.program: `paths` needs `grammar: paths`. Outlines set their own number."
             )
-        self.grammar, self.paths = GRAMMARS[grammar], 2 if paths is None else paths
+        self.grammar = GRAMMARS[grammar]
+        self.paths = 2 if paths is None else paths
         self.max_blocks = self.grammar.max_blocks if max_blocks is None else max_blocks
         if not all(isinstance(n, int) and n > 0 for n in (max_threads, self.max_blocks, self.paths)):
             raise JaxrlError("rollout.program: max_threads, max_blocks and paths must be positive integers.")
@@ -56,8 +57,10 @@ class Threads:
                 return grammar.flaw(tokenizer.decode(response))
             if not (labels := grammar.labels(tokenizer.decode(call.tokens), self.paths)):
                 continue
-            if len(labels) > self.width or len(forks) == self.max_blocks:
-                return "threads" if len(labels) > self.width else "blocks"
+            if len(labels) > self.width:
+                return "threads"
+            if len(forks) == self.max_blocks:
+                return "blocks"
 
             # What is written for the model counts too, so a joined context never outgrows the budget.
             headers, joint = self._headers(encode, labels), encode(grammar.joint).tolist()
@@ -70,10 +73,8 @@ class Threads:
             unclosed = [body for body in bodies if body[-1:] != [close]]
             spent = not all(body and body[-1] in (close, *rollout.stop_ids) for body in bodies)
             for body in unclosed:
-                body[:] = [
-                    *(t for t in body if t not in rollout.stop_ids),
-                    *encode("\n" + grammar.close).tolist(),
-                ]
+                body[:] = [token for token in body if token not in rollout.stop_ids]
+                body += encode("\n" + grammar.close).tolist()
             response += self._join(encode, labels, bodies)
             if unclosed:
                 response += encode("\n</Parallel>").tolist()
