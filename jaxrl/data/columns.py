@@ -4,14 +4,13 @@ import contextlib
 import functools
 import json
 import math
-import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxrl.config import schema
 from jaxrl.data import examples, prompts
 from jaxrl.data.files import WrittenFloat
-from jaxrl.data.rows import Row, RowError
+from jaxrl.data.rows import Row, RowError, found_in
 from jaxrl.episodes import Prompt
 from jaxrl.errors import JaxrlError
 
@@ -31,7 +30,8 @@ class Columns:
         paired: bool = False,
         required: Mapping[str, type] | None = None,
     ) -> None:
-        self._pair, self._required = (settings.chosen, settings.rejected) if paired else (), required or {}
+        self._pair = (settings.chosen, settings.rejected) if paired else ()
+        self._required = required or {}
         self._prompt, self._answer, self._text = settings.prompt, settings.answer, text
         self._tools = bool(settings.template_kwargs.get("tools"))
         self._completion, self._taught = settings.completion, taught
@@ -113,9 +113,9 @@ def _checked(row: Row, name: str, kind: type) -> str | float:
     with contextlib.suppress(TypeError, ValueError):
         if kind is float and math.isfinite(number := float(row.get(name))):  # type: ignore[arg-type]
             return number
-    found = reprlib.repr(value) if name in row else f"not among the columns {sorted(row)}"
+    wanted = "text" if kind is str else "a number"
     raise RowError(
-        f"the algorithm needs {'text' if kind is str else 'a number'} in {name!r}, which is {found}. "
+        f"the algorithm needs {wanted} in {name!r}, which is {found_in(row, name, value)}. "
         "Its plug-in's option `column` names another."
     )
 

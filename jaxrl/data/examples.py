@@ -1,7 +1,6 @@
 """Episodes that come from the data and not from the sampler."""
 
 import itertools
-import reprlib
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxrl.config import schema
 from jaxrl.data import prompts
-from jaxrl.data.rows import Row, RowError
+from jaxrl.data.rows import Row, RowError, found_in
 from jaxrl.episodes import Call, Episode, Problem, Prompt
 from jaxrl.models.folder import Description
 from jaxrl.models.tool_calls import CallFormat, ToolCall
@@ -30,7 +29,7 @@ def separate(prompt: Prompt, row: Row, column: str, tools: bool = False) -> tupl
     if isinstance(completion, str) and completion.strip():
         return prompt, row | {COMPLETION: completion}
     if isinstance(prompt, str) or not isinstance(completion, list | None):
-        found = reprlib.repr(completion) if column in row else f"not among the columns {sorted(row)}"
+        found = found_in(row, column, completion)
         raise RowError(f"supervised training needs text in {column!r} (data.completion), which is {found}.")
     following: Any = prompts.checked(completion) if completion else []
     *messages, last = prompt + following
@@ -57,7 +56,7 @@ def separate_pair(prompt: Any, row: Row, *columns: str) -> tuple[Prompt, Row]:
             if earlier and isinstance(prompt, list) and earlier[: len(prompt)] != prompts.checked(prompt):
                 before = prompt + earlier
         if not (isinstance(answer, str) and answer.strip()):
-            found = reprlib.repr(answer) if column in row else f"not among the columns {sorted(row)}"
+            found = found_in(row, column, answer)
             raise RowError(
                 f"a pair needs an answer in {column!r} (data.chosen, data.rejected), which is {found}."
             )
@@ -75,19 +74,19 @@ def separate_pair(prompt: Any, row: Row, *columns: str) -> tuple[Prompt, Row]:
 
 def _said(message: dict[str, Any]) -> str:
     """Tool calls take the usual form, which `Teacher` turns into the model's."""
-    thinking, calls = (
-        message.get("reasoning_content"),
-        list(map(ToolCall.of, message.get("tool_calls") or ())),
-    )
+    thinking = message.get("reasoning_content")
+    calls = list(map(ToolCall.of, message.get("tool_calls") or ()))
     text = CallFormat().write(message.get("content") or "", calls)
     return f"<think>\n{thinking.strip()}\n</think>\n\n{text}" if thinking and text else text
 
 
 def answers(prompt: Prompt, row: Row) -> list[tuple[Prompt, str]]:
     """Each answer that is trained on, with what came before it."""
-    earlier = [] if isinstance(prompt, str) else list(enumerate(prompt))[row.get(_START) or len(prompt) :]
-    last = [(prompt, row[name]) for name in (_REJECTED, COMPLETION) if row.get(name)]
-    return [(prompt[:i], _said(m)) for i, m in earlier if m["role"] == "assistant"] + last
+    found: list[tuple[Prompt, str]] = []
+    if not isinstance(prompt, str):
+        turns = range(row.get(_START) or len(prompt), len(prompt))
+        found += [(prompt[:i], _said(prompt[i])) for i in turns if prompt[i]["role"] == "assistant"]
+    return found + [(prompt, row[name]) for name in (_REJECTED, COMPLETION) if row.get(name)]
 
 
 def reading(model: Description, data: schema.Data, prompt: Prompt, text: str) -> tuple[Any, Any]:
@@ -102,8 +101,9 @@ class Teacher:
     """Turns an answer into the calls in which the rollout program would have written it."""
 
     def __init__(self, model: Description, data: schema.Data, program: Any) -> None:
-        self._model, self._encoder = model, prompts.Encoder(model.tokenizer, data, model.arch.vocab)
-        self._data, self._lessons = data, getattr(program, "lessons", None)
+        self._model, self._data = model, data
+        self._encoder = prompts.Encoder(model.tokenizer, data, model.arch.vocab)
+        self._lessons = getattr(program, "lessons", None)
         self._chains = getattr(program, "chains", False)
         self._end_of_turn = model.tokenizer.end_of_turn(model.stop_ids)
 
@@ -114,21 +114,19 @@ class Teacher:
         tokenizer, context = self._model.tokenizer, self._encoder.ids(prompt).tolist()
         if self._data.template_kwargs.get("tools"):
             content, calls = CallFormat().read(text)
-            text = text if any(call.flaw for call in calls) else tokenizer.call_format.write(content, calls)
+            if not any(call.flaw for call in calls):
+                text = tokenizer.call_format.write(content, calls)
         if before and self._chains and not isinstance(prompt, str):
-            replies = list(itertools.takewhile(lambda message: message["role"] != "assistant", prompt[::-1]))[
-                ::-1
-            ]
+            replies = list(itertools.takewhile(lambda m: m["role"] != "assistant", reversed(prompt)))
+            replies.reverse()
             seen = tokenizer.following(replies, self._model.stop_ids, self._data.template_kwargs)
             context = np.concatenate([before.context, before.tokens, seen]).tolist()
-        (_, whole), *others = (
-            self._lessons(tokenizer.encode, context, text)
-            if self._lessons
-            else [(context, tokenizer.encode(text).tolist())]
-        )
-        end = (
-            self._end_of_turn if self._data.chat or not isinstance(prompt, str) else self._model.stop_ids[:1]
-        )
+        if self._lessons:
+            (_, whole), *others = self._lessons(tokenizer.encode, context, text)
+        else:
+            whole, others = tokenizer.encode(text).tolist(), []
+        is_chat = self._data.chat or not isinstance(prompt, str)
+        end = self._end_of_turn if is_chat else self._model.stop_ids[:1]
         return [self._call(*pair) for pair in [(context, [*whole, *end]), *others]]
 
     def _call(self, context: list[int], tokens: list[int]) -> Call:

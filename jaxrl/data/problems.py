@@ -62,7 +62,7 @@ class Problems:
         """One value per problem, read when it is asked for."""
         if name not in self.columns:
             raise JaxrlError(f"The data has no column {name!r}. {suggest(name, self.columns)}")
-        return _Column(self._store, name, range(len(self)))
+        return _Column(self._store, name, len(self))
 
     @property
     def digest(self) -> str:
@@ -76,7 +76,8 @@ class Problems:
                 prompt, row = columns.split(row)
                 bound = self._admit([(prompt, "")], self._max_tokens)
                 if self._lessons and bound is not None:
-                    for _, text in (answers := examples.answers(prompt, row)):
+                    answers = examples.answers(prompt, row)
+                    for _, text in answers:
                         self._lessons.check(text)
                     bound = self._admit(answers, self._lessons.max_tokens)
                 if bound is None:
@@ -150,8 +151,8 @@ class Problems:
 
 
 class _Column(Sequence[Any]):
-    def __init__(self, store: Store, name: str, indices: range) -> None:
-        self._store, self._name, self._indices = store, name, indices
+    def __init__(self, store: Store, name: str, size: int) -> None:
+        self._store, self._name, self._indices = store, name, range(size)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -184,9 +185,8 @@ def load_problems(
     encoder = prompts.Encoder(tokenizer, settings, vocab_size)
     with _reading(source, settings, split) as (rows, text):
         problems = Problems(encoder, max_prompt_tokens, settings.overlong == "drop", lessons)
-        problems._fill(
-            rows, Columns(settings, text, supervised, lessons is not None, paired, required), limit
-        )
+        columns = Columns(settings, text, supervised, lessons is not None, paired, required)
+        problems._fill(rows, columns, limit)
     return problems
 
 
@@ -212,9 +212,8 @@ def read_texts(settings: schema.Data, key: str) -> list[str]:
             try:
                 texts.append(prompts.text_of(columns.split(row)[0]))
             except RowError as error:
-                raise RowError(
-                    str(error).replace("data.prompt", "`column`").replace("prompt", "text"), number
-                ) from None
+                message = str(error).replace("data.prompt", "`column`").replace("prompt", "text")
+                raise RowError(message, number) from None
         if not texts:
             raise JaxrlError("there are no rows.")
     return texts
@@ -223,13 +222,14 @@ def read_texts(settings: schema.Data, key: str) -> list[str]:
 @contextlib.contextmanager
 def _reading(source: str, settings: schema.Data, split: Split, key: str = "") -> Iterator[Source]:
     """Adds the key, the source and the line to any fault in the block."""
-    rows, text = opened = open_source(source, split, settings.prompt, key := key or f"data.{split}")
+    key = key or f"data.{split}"
+    opened = open_source(source, split, settings.prompt, key)
     where = f"{key}: {source}"
     try:
-        with contextlib.closing(rows):
+        with contextlib.closing(opened.rows):
             yield opened
     except RowError as error:
-        row = f", {'line' if text else 'row'} {error.number}" if error.number else ""
+        row = f", {'line' if opened.text else 'row'} {error.number}" if error.number else ""
         raise JaxrlError(f"{where}{row}: {error}") from None
     except JaxrlError as error:
         raise JaxrlError(f"{where}: {error}") from error.__cause__

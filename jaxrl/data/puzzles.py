@@ -22,7 +22,8 @@ def countdown(rng: random.Random) -> Row:
         target, formula = numbers[0], str(numbers[0])
         for number in numbers[1:]:
             results = {"+": target + number, "-": target - number, "*": target * number}
-            results |= {} if target % number else {"/": target // number}
+            if target % number == 0:
+                results["/"] = target // number
             sign = rng.choice(list(results))
             target, formula = results[sign], f"({formula} {sign} {number})"
         if 1 <= target <= 100:
@@ -82,13 +83,11 @@ def from_gym(name: str, key: str) -> Callable[[random.Random], Row]:
 
     def task(rng: random.Random) -> Row:
         if not ready:
-            seeds = range(first := BLOCK * rng.randrange(1 << 24), first + BLOCK)
-            for seed, (question, answer) in zip(
-                seeds, ask("problem", [(name, s) for s in seeds]), strict=True
-            ):
-                ready.append(
-                    {"prompt": f"{question}\n{_TAGS}", "answer": answer, "gym_task": name, "gym_seed": seed}
-                )
+            first = BLOCK * rng.randrange(1 << 24)
+            calls = [(name, seed) for seed in range(first, first + BLOCK)]
+            for seed, (question, answer) in enumerate(ask("problem", calls), first):
+                prompt = f"{question}\n{_TAGS}"
+                ready.append({"prompt": prompt, "answer": answer, "gym_task": name, "gym_seed": seed})
         return ready.pop()
 
     return task

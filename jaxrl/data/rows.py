@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import reprlib
 import tempfile
 import weakref
 from array import array
@@ -27,6 +28,11 @@ class RowError(JaxrlError):
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.number = number  # filled in by whoever knows it
+
+
+def found_in(row: Row, column: str, value: Any) -> str:
+    """Completes "... needs text in `column`, which is"."""
+    return reprlib.repr(value) if column in row else f"not among the columns {sorted(row)}"
 
 
 def encode(value: Any) -> bytes:

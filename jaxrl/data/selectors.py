@@ -13,6 +13,8 @@ from jaxrl.data.problems import Problems
 from jaxrl.episodes import Group
 from jaxrl.errors import JaxrlError
 
+log = logging.getLogger("jaxrl")
+
 
 class Choice(NamedTuple):
     index: int  # type: ignore[assignment]  # hides tuple.index
@@ -62,13 +64,13 @@ class NoPositiveResampling(Shuffle):
 
     def select(self, problems: Problems, count: int, seed: int) -> list[Choice]:
         if len(self._solved) == len(problems):
-            logging.getLogger("jaxrl").warning("Every prompt counts as solved, so all are drawn again.")
+            log.warning("Every prompt counts as solved, so all are drawn again.")
             self._solved.clear()
         chosen: list[Choice] = []
         while len(chosen) < count:
-            chosen += [
-                choice for choice in super().select(problems, 1, seed) if choice.index not in self._solved
-            ]
+            (choice,) = super().select(problems, 1, seed)
+            if choice.index not in self._solved:
+                chosen.append(choice)
         return chosen
 
     def observe(self, groups: list[Group]) -> None:
@@ -136,9 +138,8 @@ class ByPassRate:
 
     def __init__(self) -> None:
         self._drawn: Counter[int] = Counter()
-        self._rates: dict[
-            int, list[float]
-        ] = {}  # by problem: its latest, and their count, sum and sum of squares
+        # By problem: its latest pass rate, and their count, sum and sum of squares.
+        self._rates: dict[int, list[float]] = {}
 
     def pool(self, latest: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
         """Some of `shuffled` [problems]. `latest` [problems] are their pass rates in that order, NaN if unseen."""
@@ -180,9 +181,7 @@ class Difficulty(ByPassRate):
     def pool(self, latest: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
         if (allowed := ~((latest < self.low) | (latest > self.high))).any():
             return shuffled[allowed]
-        logging.getLogger("jaxrl").warning(
-            "No prompt's pass rate lies between low and high, so all are drawn."
-        )
+        log.warning("No prompt's pass rate lies between low and high, so all are drawn.")
         return shuffled
 
 

@@ -19,10 +19,7 @@ _PATIENCE = 2_000  # draws in a row without a new problem, after which the task 
 
 def largest(rng: random.Random) -> Row:
     a, b, c = rng.sample(range(10, 100), 3)
-    return {
-        "prompt": f"Which is the largest: {a}, {b} or {c}?",
-        "answer": str(max(a, b, c)),
-    }
+    return {"prompt": f"Which is the largest: {a}, {b} or {c}?", "answer": str(max(a, b, c))}
 
 
 def arithmetic(rng: random.Random) -> Row:
@@ -54,29 +51,24 @@ def products(rng: random.Random) -> Row:
 
 
 TASKS: dict[str, Task] = {
-    task.__name__: task
-    for task in (
-        largest,
-        arithmetic,
-        copy,
-        chains,
-        links,
-        sums,
-        multiply,
-        products,
-        countdown,
-        sudoku,
-        sudoku9,
-    )
+    "largest": largest,
+    "arithmetic": arithmetic,
+    "copy": copy,
+    "chains": chains,
+    "links": links,
+    "sums": sums,
+    "multiply": multiply,
+    "products": products,
+    "countdown": countdown,
+    "sudoku": sudoku,
+    "sudoku9": sudoku9,
 }
 
 
 def find(name: str, key: str) -> Task:
-    return (
-        from_gym(name.removeprefix("gym/"), key)
-        if name.startswith("gym/")
-        else plugins.find(name, TASKS, key)
-    )
+    if name.startswith("gym/"):
+        return from_gym(name.removeprefix("gym/"), key)
+    return plugins.find(name, TASKS, key)
 
 
 def generate(task: Task, split: Split, prompt: str = "prompt") -> Rows:

@@ -19,12 +19,11 @@ def chains(rng: random.Random, additions: tuple[int, int] = (6, 9)) -> Row:
     names = "abcdefgh"[: rng.randint(1, 2) if linked else rng.randint(4, 8)]
     prompt, works, answer, value = "", [], "", 0
     for i, name in enumerate(names):
-        times, step, value = (
-            rng.randint(*additions),
-            rng.randint(1, 9),
-            value if linked and i else rng.randrange(10),
-        )
-        prompt += f" {name}={times}*{step}+{names[i - 1] if linked and i else value}"
+        times, step = rng.randint(*additions), rng.randint(1, 9)
+        follows = linked and i > 0  # it starts from the value of the part before
+        if not follows:
+            value = rng.randrange(10)
+        prompt += f" {name}={times}*{step}+{names[i - 1] if follows else value}"
         work = f" {name}={times}*{step}+{value}"
         for left in reversed(range(times)):
             value = (value + step) % 10
@@ -37,16 +36,13 @@ def chains(rng: random.Random, additions: tuple[int, int] = (6, 9)) -> Row:
         outlines = "".join(f"<Outline>{i}: {name}</Outline>" for i, name in enumerate(names, 1))
         threads = "".join(f"<Thread>\n{i}:{work}</Thread>" for i, work in enumerate(works, 1))
         threaded = f"<Parallel><Outlines>{outlines}</Outlines>\n{threads}\n</Parallel>{ending}"
-    solutions = {
-        "completion": threaded,
-        "sequential": sequential,
-        "mixed": rng.choice([threaded, sequential, sequential]),
-    }
     return {
         "prompt": prompt.strip() + "?",
         "answer": answer.strip(),
         "splits": not linked,
-        **solutions,
+        "completion": threaded,
+        "sequential": sequential,
+        "mixed": rng.choice([threaded, sequential, sequential]),
     }
 
 
@@ -77,9 +73,8 @@ def multiply(rng: random.Random) -> Row:
         pairs = list(zip(level[::2], level[1::2], strict=False))
         works = [_long_multiplication(a, b) for a, b in pairs]
         sequential += works
-        threaded += (
-            [block_text([f"Multiply {a} by {b}." for a, b in pairs], works)] if len(pairs) > 1 else works
-        )
+        outlines = [f"Multiply {a} by {b}." for a, b in pairs]
+        threaded.append(block_text(outlines, works) if len(pairs) > 1 else works[0])
         level = [a * b for a, b in pairs] + level[2 * len(pairs) :]
     opening, ending = ["<think>"], ["</think>", f"\\boxed{{{math.prod(factors)}}}"]
     return {
