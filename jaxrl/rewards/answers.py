@@ -60,15 +60,18 @@ def final_answer(completion: str) -> str:
     text = completion.rpartition("</think>")[2].partition("<think>")[0].strip()
     if _BOX.search(text):
         return _tidy(_boxed(text))
-    _, opened, rest = text.rpartition("<answer>")
-    if opened and "</answer>" in rest:
-        text = rest.partition("</answer>")[0].strip()
+    text = tagged(text).strip()
     if stated := _after_hashes(text) or _after_answer_is(text):
         return _tidy(_first_formula(stated))
-    formulas = [
-        formula for formula in _FORMULA.findall(_CALCULATOR.sub("", text)) if re.search("[0-9]", formula)
-    ]
+    stretches = _FORMULA.findall(_CALCULATOR.sub("", text))
+    formulas = [formula for formula in stretches if re.search("[0-9]", formula)]
     return _tidy(_trim(formulas[-1]) if formulas else text)
+
+
+def tagged(text: str) -> str:
+    """What the last `<answer>` holds if it is closed, or else the whole text."""
+    _, opened, rest = text.rpartition("<answer>")
+    return rest.partition("</answer>")[0] if opened and "</answer>" in rest else text
 
 
 def is_plain(text: str) -> bool:

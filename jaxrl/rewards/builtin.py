@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxrl.errors import JaxrlError
 from jaxrl.rewards import puzzles, unit_tests, verifier
-from jaxrl.rewards.answers import final_answer, gold_text, math_gold, same_number
+from jaxrl.rewards.answers import final_answer, gold_text, math_gold, same_number, tagged
 from jaxrl.rewards.worker import Lost
 from jaxrl.sandbox import Sandbox
 
@@ -49,7 +49,7 @@ def math(
 
 def exact(completions: Sequence[Completion], answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1.0 where the completion, or its last `<answer>`, is the gold once both are stripped. None for no gold."""
-    pairs = [(_tagged(text).strip(), gold_text(gold)) for text, gold in _with_golds(completions, answer)]
+    pairs = [(tagged(text).strip(), gold_text(gold)) for text, gold in _with_golds(completions, answer)]
     return [float(text == gold) if gold else None for text, gold in pairs]
 
 
@@ -74,22 +74,20 @@ def countdown(
 ) -> list[float | None]:
     """1.0 where the answer uses each of `numbers` once, with + - * / and brackets, to make `target`."""
     rows = zip(completions, numbers, target, strict=True)
-    return [float(puzzles.makes(_tagged(text_of(text)), given, goal)) for text, given, goal in rows]
+    return [float(puzzles.makes(tagged(text_of(text)), given, goal)) for text, given, goal in rows]
 
 
 def sudoku(completions: Sequence[Completion], puzzle: Sequence[str], **_: Any) -> list[float | None]:
     """1.0 where the answer's digits complete `puzzle`, whose blanks are _, . or 0. Any valid completion counts."""
-    return [
-        float(puzzles.completes(_tagged(text_of(text)), grid))
-        for text, grid in zip(completions, puzzle, strict=True)
-    ]
+    rows = zip(completions, puzzle, strict=True)
+    return [float(puzzles.completes(tagged(text_of(text)), grid)) for text, grid in rows]
 
 
 def gym(
     completions: Sequence[Completion], gym_task: Sequence[str], gym_seed: Sequence[int], **_: Any
 ) -> list[float | None]:
     """reasoning-gym's own score of the last `<answer>`, for the rows of `task:gym/NAME`. A time-out is wrong."""
-    answers = [_tagged(text_of(completion)).strip() for completion in completions]
+    answers = [tagged(text_of(completion)).strip() for completion in completions]
     calls = list(zip(gym_task, gym_seed, answers, strict=True))
     scores = verifier.pool(puzzles.GYM).map(2 * verifier.SECONDS_PER_ANSWER, "score", calls)
     return [0.0 if isinstance(score, Lost) else score for score in scores]
@@ -108,9 +106,8 @@ def code(
     sandbox = Sandbox(seconds, megabytes, isolation=isolation)
 
     def score(completion: Completion, own: Any) -> float:
-        return float(
-            unit_tests.passes(unit_tests.program_in(text_of(completion)), unit_tests.parsed(own), sandbox)
-        )
+        program = unit_tests.program_in(text_of(completion))
+        return float(unit_tests.passes(program, unit_tests.parsed(own), sandbox))
 
     with ThreadPoolExecutor() as threads:
         return list(threads.map(score, completions, tests))
@@ -119,11 +116,6 @@ def code(
 BUILTINS: dict[str, Callable[..., list[float | None]]] = {
     reward.__name__: reward for reward in (math, exact, format, exploration, countdown, sudoku, gym, code)
 }
-
-
-def _tagged(text: str) -> str:
-    _, opened, rest = text.rpartition("<answer>")
-    return rest.partition("</answer>")[0] if opened and "</answer>" in rest else text
 
 
 def _with_golds(completions: Sequence[Completion], answer: Sequence[Any]) -> list[tuple[str, Any]]:

@@ -42,7 +42,8 @@ class Endpoint:
     def complete(self, messages: list, **options: Any) -> str:
         try:
             reply = self._client.chat.completions.create(model=self.model, messages=messages, **options)
-            text, self._has_answered = reply.choices[0].message.content or "", True
+            text = reply.choices[0].message.content or ""
+            self._has_answered = True
             return text
         except openai.AuthenticationError:  # its message may quote the key
             cause = "it refuses the key in OPENAI_API_KEY"
@@ -52,8 +53,10 @@ class Endpoint:
             if error.status_code in (400, 413, 422) and own_fault:
                 raise Unusable from error
             cause = error.message[:300]
-        except (openai.APIError, AttributeError, IndexError, TypeError) as error:
-            cause = str(error)[:300] if isinstance(error, openai.APIError) else "it gave no chat completion"
+        except openai.APIError as error:
+            cause = str(error)[:300]
+        except (AttributeError, IndexError, TypeError):
+            cause = "it gave no chat completion"
         raise JaxrlError(
             f"{self.url} failed: {cause.rstrip('.')}. Finished work is kept, so run the command again."
         )

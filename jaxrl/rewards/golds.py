@@ -31,9 +31,9 @@ def check_math(golds: Sequence[Any], source: str) -> None:
         formula = math_gold(gold)
         if is_plain(formula):
             continue
-        if not formula or formula.count("{") - formula.count(r"\{") != formula.count("}") - formula.count(
-            r"\}"
-        ):
+        opened = formula.count("{") - formula.count(r"\{")
+        closed = formula.count("}") - formula.count(r"\}")
+        if not formula or opened != closed:
             raise _unreadable(source, row, gold)
         shapes.setdefault(re.sub("[0-9]+", "1", formula), (row, gold))
     parsed = list(shapes.values())[:MAX_SHAPES]
@@ -52,7 +52,7 @@ def check_math(golds: Sequence[Any], source: str) -> None:
 def check_tests(tests: Sequence[Any], source: str) -> None:
     for row, own in enumerate(tests):
         try:
-            (first, *_) = unit_tests.parsed(own)
+            first = unit_tests.parsed(own)[0]
             if isinstance(first, str) and not _can_fail(ast.parse(first)):
                 raise ValueError(
                     "never run an assertion. If they define a function that does, call it at the end"

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-GYM, BLOCK = f"{__name__}:Gym", 64  # some of its data sets make all their problems at once
+GYM = f"{__name__}:Gym"
+BLOCK = 64  # some of its data sets make all their problems at once
 _MOST_CHARACTERS = 10_000
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _FUNCTIONS = "a?(?:sin|cos|tan)h?|sec|csc|cot|exp|log|ln|sqrt|pi|Abs"
@@ -41,12 +42,13 @@ def makes(answer: str, numbers: Sequence[int] | str, target: int | str) -> bool:
 
 def completes(answer: str, puzzle: str) -> bool:
     cells, given = re.findall("[0-9]", answer), re.findall("[0-9_.]", puzzle)
-    if len(cells) != len(given) or any(
-        old not in ("_", ".", "0", new) for old, new in zip(given, cells, strict=True)
-    ):
+    if len(cells) != len(given):
+        return False
+    if any(old not in ("_", ".", "0", new) for old, new in zip(given, cells, strict=True)):
         return False
     side = math.isqrt(len(given))
-    box, places = math.isqrt(side), [divmod(i, side) for i in range(len(cells))]
+    box = math.isqrt(side)
+    places = [divmod(i, side) for i in range(len(cells))]
     units = [(("row", r), ("column", c), (r // box, c // box)) for r, c in places]
     seen = {(unit, cell) for cell, own in zip(cells, units, strict=True) for unit in own}
     return len(seen) == 3 * len(cells) and set(cells) <= set("123456789"[:side])

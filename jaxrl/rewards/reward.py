@@ -147,8 +147,7 @@ class Reported:
     name, weight, builtin, detached = "environment", 1.0, "environment", False
 
     @staticmethod
-    def applies(groups: list[Group]) -> bool:
-        episodes = [episode for group in groups for episode in group.episodes]
+    def applies(episodes: list[Episode]) -> bool:
         return any(
             "failure" in e.details or any(c.turn.reward is not None for c in e.calls) for e in episodes
         )

@@ -20,15 +20,8 @@ from jaxrl.schedules import coefficient, value_at
 
 MAX_BAD_BATCHES = 3  # in a row
 _MODEL_SECONDS = 3600.0  # they take a whole batch at once
-_RESERVED = (
-    "mean",
-    "std",
-    "min",
-    "max",
-    "unscored",
-    "failures",
-    "environment",
-)  # other metrics under reward/
+# Other metrics under reward/
+_RESERVED = ("mean", "std", "min", "max", "unscored", "failures", "environment")
 
 log = logging.getLogger("jaxrl")
 
@@ -44,14 +37,13 @@ class Scorer:
         With `reported`, the program gives rewards too.
         """
         self._reported = reported
-        self.names, models = _names(specs), models or {}
-        specs = [
-            spec.model_copy(update={"name": models[spec.name], "timeout": spec.timeout or _MODEL_SECONDS})
-            if isinstance(spec.name, str) and spec.name in models
-            else spec
-            for spec in specs
-        ]
+        self.names = _names(specs)
+        models = models or {}
         by_name = dict(zip(self.names, specs, strict=True))
+        for name, spec in by_name.items():
+            if isinstance(spec.name, str) and spec.name in models:
+                changes = {"name": models[spec.name], "timeout": spec.timeout or _MODEL_SECONDS}
+                by_name[name] = spec.model_copy(update=changes)
         named = {n: spec for n, spec in by_name.items() if isinstance(spec.name, str) and ":" in spec.name}
         # One worker for all of them: a module's state and its models exist once, and calls keep their order.
         self._worker = Worker("jaxrl.rewards.host:Host", named, True)
@@ -69,9 +61,7 @@ class Scorer:
             self._worker.close()
             raise
         self.plugins: list[Any] = list(host.functions.values())
-        self._models: list[Any] = [
-            plugin for plugin in self.plugins if isinstance(plugin, tuple(models.values()))
-        ]
+        self._models: list[Any] = [p for p in self.plugins if isinstance(p, tuple(models.values()))]
         self._logged: set[tuple[str, str]] = set()
         self._has_scored = False
         self._bad_batches = 0
@@ -107,11 +97,11 @@ class Scorer:
         """Judge `groups` in the background with the rewards that allow it, ahead of `score`."""
 
         def judge() -> None:
-            for reward in filter(lambda reward: reward.detached, self._rewards):
-                for group, outcome in zip(
-                    groups, reward.judge(groups, TrainerState(step, steps)), strict=True
-                ):
-                    self._early[reward.name, group] = outcome
+            for reward in self._rewards:
+                if reward.detached:
+                    outcomes = reward.judge(groups, TrainerState(step, steps))
+                    for group, outcome in zip(groups, outcomes, strict=True):
+                        self._early[reward.name, group] = outcome
 
         self._judging = self._thread.submit(judge)
         return self._judging
@@ -129,9 +119,12 @@ class Scorer:
         value, as only the whole batch can tell whether scoring is hopeless.
         """
         groups = [group for group in groups if group.episodes]
-        active: list[Any] = [*self._rewards, *[Reported()] * (self._reported or Reported.applies(groups))]
+        episodes = [episode for group in groups for episode in group.episodes]
+        active: list[Any] = list(self._rewards)
+        if self._reported or Reported.applies(episodes):
+            active.append(Reported())
         if not active:  # a teacher is the only judge
-            for episode in (episode for group in groups for episode in group.episodes):
+            for episode in episodes:
                 episode.reward = 0.0
             return {}
         if not groups:
@@ -143,9 +136,8 @@ class Scorer:
         for group, outcomes in zip(groups, by_group, strict=True):
             self._record(group, outcomes, weights)
 
-        rewards = [episode.reward for group in groups for episode in group.episodes]
         metrics = {
-            "reward/unscored": rewards.count(None) / len(rewards),
+            "reward/unscored": fmean(episode.reward is None for episode in episodes),
             "reward/failures": float(sum(o.failure is not None for row in by_reward for o in row)),
         }
         causes = []
@@ -194,15 +186,16 @@ class Scorer:
 
     def _stop_if_hopeless(self, shares: list[tuple[bool, list[bool], list[str]]]) -> None:
         """Each share tells whether anything was scored, which groups failed, and why."""
-        if not (failures := [failure for share in shares for failure in share[1]]):
+        failures = [failure for _, own, _ in shares for failure in own]
+        if not failures:
             return
-        scored, failed = any(share[0] for share in shares), fmean(failures)
-        causes = [cause for share in shares for cause in share[2]]
+        scored = any(own for own, _, _ in shares)
+        causes = [cause for _, _, own in shares for cause in own]
         cause = causes[0] if causes else "Every reward returned None, or a built-in could not read its gold."
         if not scored and not self._has_scored:
             raise JaxrlError(f"No episode of the first batch could be scored. {cause}")
         self._has_scored = True
-        self._bad_batches = 0 if scored and failed <= 0.5 else self._bad_batches + 1
+        self._bad_batches = 0 if scored and fmean(failures) <= 0.5 else self._bad_batches + 1
         if self._bad_batches >= MAX_BAD_BATCHES:
             raise JaxrlError(f"Most groups of {self._bad_batches} batches in a row were not scored. {cause}")
 

@@ -76,23 +76,24 @@ def program_in(completion: str) -> str:
     """The last fenced block of Python after any thinking, or else the whole text."""
     text = completion.rpartition("</think>")[2]
     blocks = re.findall(r"(?ms)^[ \t]*```(\w*)[ \t]*\n(.*?)^[ \t]*```", text)
-    return next(
-        (code for language, code in reversed(blocks) if language.lower() in ("", "py", "python", "python3")),
-        text,
-    )
+    programs = [code for language, code in blocks if language.lower() in ("", "py", "python", "python3")]
+    return programs[-1] if programs else text
 
 
 def parsed(tests: Any) -> list[Any]:
     """Statements, or {input, output} cases. Raises ValueError for anything else."""
-    tests = json.loads(tests) if isinstance(tests, str) and tests.lstrip().startswith("[") else tests
+    if isinstance(tests, str) and tests.lstrip().startswith("["):
+        tests = json.loads(tests)
     tests = tests if isinstance(tests, list) else [tests]
-    if tests and all(
-        isinstance(t, dict) and all(isinstance(t.get(k), str) for k in ("input", "output")) for t in tests
-    ):
+    if tests and all(map(_is_case, tests)):
         return tests
     if not (tests and all(isinstance(test, str) for test in tests)):
         raise ValueError("are neither Python statements nor a list of {input, output} texts")
     return ["\n".join(tests)]
+
+
+def _is_case(test: Any) -> bool:
+    return isinstance(test, dict) and all(isinstance(test.get(key), str) for key in ("input", "output"))
 
 
 def passes(code: str, tests: list[Any], sandbox: Sandbox) -> bool:
@@ -107,15 +108,16 @@ def _lines(text: str) -> list[str]:
 
 
 def _passes_statements(code: str, tests: str, sandbox: Sandbox) -> bool:
-    (calls_out, calls_in), (replies_out, replies_in), quiet = os.pipe(), os.pipe(), subprocess.DEVNULL
+    calls_out, calls_in = os.pipe()
+    replies_out, replies_in = os.pipe()
     with (
         os.fdopen(calls_out) as calls,
         os.fdopen(calls_in, "w") as to_solution,
         os.fdopen(replies_out) as replies,
         os.fdopen(replies_in, "w") as to_tests,
         TURNS,
-        sandbox.started(f"CODE = {code!r}{_SERVE}", calls, to_tests, quiet),
-        sandbox.started(f"CODE = {tests!r}{_ASK}", replies, to_solution, quiet) as tester,
+        sandbox.started(f"CODE = {code!r}{_SERVE}", calls, to_tests, subprocess.DEVNULL),
+        sandbox.started(f"CODE = {tests!r}{_ASK}", replies, to_solution, subprocess.DEVNULL) as tester,
     ):
         for end in (calls, to_solution, replies, to_tests):  # so that each side sees the other's end
             end.close()

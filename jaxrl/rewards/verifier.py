@@ -47,7 +47,8 @@ _POOLS: dict[tuple[int, str], Pool] = {}
 
 def pool(target: str = "jaxrl.rewards.algebra:Algebra") -> Pool:
     key = os.getpid(), target  # a forked child must not talk to its parent's workers
-    return _POOLS.get(key) or _POOLS.setdefault(key, Pool(min(8, max(1, (os.cpu_count() or 1) // 2)), target))
+    size = min(8, max(1, (os.cpu_count() or 1) // 2))
+    return _POOLS.get(key) or _POOLS.setdefault(key, Pool(size, target))  # two threads may ask at once
 
 
 @atexit.register
