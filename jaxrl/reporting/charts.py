@@ -79,7 +79,8 @@ def _style(axes: Any, title: str) -> None:
 
 
 def _data_url(figure: Any) -> str:
-    figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": MARK})
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None, "Creator": MARK})
     return "data:image/svg+xml;base64," + base64.b64encode(picture.getvalue()).decode()
 
 
@@ -95,9 +96,7 @@ def _worth_drawing(lines: Sequence[Metrics], key: str) -> bool:
 def _draw(axes: Any, lines: Sequence[Metrics], keys: Sequence[str], shade: str) -> None:
     for key, style in zip(keys, ("-", "--"), strict=False):
         if values := _values(lines, key):
-            steps, means = np.transpose(
-                [part.mean(0) for part in np.array_split(values, min(len(values), _POINTS))]
-            )
+            steps, means = scaling.averaged(values, _POINTS)
             axes.plot(steps, means, style, color=shade, marker="o" if len(values) < 8 else "", markersize=4)
         if low := _values(lines, f"{key}_low"):
             high = [value for _, value in _values(lines, f"{key}_high")]

@@ -116,9 +116,8 @@ class Display:
         for key, label in (_SUMMARY if sampled else {"loss": "loss"}).items():
             if values := [line[key] for line in lines if line.get(key) is not None]:
                 span = max(1, min(5, len(values) // 4))
-                table.add_row(
-                    label, *(f"{statistics.fmean(part):.3g}" for part in (values[:span], values[-span:]))
-                )
+                first, last = statistics.fmean(values[:span]), statistics.fmean(values[-span:])
+                table.add_row(label, f"{first:.3g}", f"{last:.3g}")
         console = Console(quiet=self._quiet, highlight=False, emoji=False)
         console.print(table)
         console.print(f"Saved in {escape(out)}", soft_wrap=True)

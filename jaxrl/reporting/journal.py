@@ -53,18 +53,16 @@ class Journal:
 
     def write(self, step: int, metrics: Metrics) -> None:
         """Start the line for `step`, or add to it."""
-        line = {"step": step} | {
-            key: value if math.isfinite(value) else None for key, value in metrics.items()
-        }
+        finite = {key: value for key, value in metrics.items() if math.isfinite(value)}
+        line = {"step": step} | {key: finite.get(key) for key in metrics}
         amends = bool(self.lines) and self.lines[-1]["step"] == step
         self.lines.append(self.lines.pop() | line if amends else line)
         if amends or files.is_remote(self._path):
             self._rewrite()
         else:
             files.append(self._path, json.dumps(line) + "\n")
-        for key, value in metrics.items():
-            if math.isfinite(value):
-                self._tensorboard.add_scalar(key, value, step)
+        for key, value in finite.items():
+            self._tensorboard.add_scalar(key, value, step)
         self._tensorboard.flush()
         if self._wandb:
             self._wandb.log(line)
@@ -84,10 +82,8 @@ class Journal:
 
 
 def _transcript(group: Group) -> dict[str, Any]:
-    problem, fields = (
-        group.draw.problem,
-        ("text", "reward", "scores", "advantage", "length", "critical_path", "truncated", "details"),
-    )
+    problem = group.draw.problem
+    fields = ("text", "reward", "scores", "advantage", "length", "critical_path", "truncated", "details")
     episodes = [{name: getattr(episode, name) for name in fields} for episode in group.episodes]
     return {
         "row": problem.index,

@@ -56,17 +56,16 @@ class Record:
     def transcripts(self) -> list[tuple[int, list[Any]]]:
         """The groups of the first step, the newest, and some evenly between."""
         folder = self.path / "transcripts"
-        paths = (
-            sorted(folder.glob("[0-9]*.jsonl"), key=lambda path: int(path.stem)) if folder.exists() else []
-        )
-        chosen = {i * (len(paths) - 1) // (_STEPS_SHOWN - 1) for i in range(_STEPS_SHOWN)} if paths else ()
-        return [
-            (
-                int(paths[i].stem),
-                [json.loads(line) for line in paths[i].read_text().splitlines()[:_GROUPS_SHOWN]],
-            )
-            for i in sorted(chosen, reverse=True)
-        ]
+        paths = list(folder.glob("[0-9]*.jsonl")) if folder.exists() else []
+        if not paths:
+            return []
+        paths.sort(key=lambda path: int(path.stem))
+        chosen = {i * (len(paths) - 1) // (_STEPS_SHOWN - 1) for i in range(_STEPS_SHOWN)}
+        shown = []
+        for i in sorted(chosen, reverse=True):
+            lines = paths[i].read_text().splitlines()[:_GROUPS_SHOWN]
+            shown.append((int(paths[i].stem), list(map(json.loads, lines))))
+        return shown
 
 
 def phases_of(text: str) -> list[list[str]]:
@@ -80,11 +79,9 @@ def dialogue(messages: Sequence[dict[str, Any]]) -> list[list[str]]:
     """One phase for each message."""
 
     def said(message: dict[str, Any]) -> str:
-        calls = (ToolCall.of(call) for call in message.get("tool_calls", ()))
-        lines = [
-            message["content"],
-            *(f"{c.name}({json.dumps(c.arguments, ensure_ascii=False)})" for c in calls),
-        ]
+        lines = [message["content"]]
+        for call in map(ToolCall.of, message.get("tool_calls", ())):
+            lines.append(f"{call.name}({json.dumps(call.arguments, ensure_ascii=False)})")
         return f"{message['role']}: " + "\n".join(filter(None, lines))
 
     return [[said(message)] for message in messages]
@@ -134,7 +131,8 @@ def report(runs: Sequence[Record]) -> str:
         results, curves = fits(runs)
     except JaxrlError:  # too few evaluations
         results, curves = [], ""
-    chart, fitted = charts.chart([run.lines for run in runs]), list(map(scaling.describe, results))
+    chart = charts.chart([run.lines for run in runs])
+    fitted = list(map(scaling.describe, results))
     return str(_parts().report(runs, chart, differing, rows, curves, fitted))
 
 

@@ -43,9 +43,8 @@ class Reporter:
     def __exit__(self, kind: type | None, *_: object) -> None:
         self._display.stop()
         if self._journal:
-            with (
-                contextlib.suppress(OSError) if kind else self._writing()
-            ):  # the first error is the one to show
+            # The first error is the one to show.
+            with contextlib.suppress(OSError) if kind else self._writing():
                 self._journal.close()
 
     @contextlib.contextmanager

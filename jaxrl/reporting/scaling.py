@@ -24,16 +24,15 @@ def points(lines: Sequence[Metrics], axis: str) -> tuple[np.ndarray, np.ndarray]
 
     def cost(line: Metrics) -> float:
         seconds = line.get("time/devices") or line.get("time/step", 0)
-        return {
+        costs = {
             "hours": seconds / 3600,
             "tokens": line.get("tokens/generated", 0),
             "steps": line["step"] > 0,
-        }[axis]
+        }
+        return costs[axis]
 
     spent = zip(itertools.accumulate(map(cost, lines)), lines, strict=True)
-    found = [
-        (compute, line["eval/accuracy"]) for compute, line in spent if line.get("eval/accuracy") is not None
-    ]
+    found = [(total, line["eval/accuracy"]) for total, line in spent if line.get("eval/accuracy") is not None]
     compute, rates = np.array(found, float).reshape(-1, 2).T
     return compute, rates
 
@@ -50,10 +49,8 @@ class Fit:
 
     def at(self, compute: Any) -> np.ndarray:
         """[1 + resamples, len(compute)]."""
-        start, ceiling, steepness, midpoint = (
-            x[:, None] for x in (self.start, self.ceiling, self.steepness, self.midpoint)
-        )
-        return start + (ceiling - start) * _rise(np.asarray(compute, float), steepness, midpoint)
+        rise = _rise(np.asarray(compute, float), self.steepness[:, None], self.midpoint[:, None])
+        return self.start[:, None] + (self.ceiling - self.start)[:, None] * rise
 
     def doubt(self) -> str | None:
         """Why the data cannot determine the ceiling, if it cannot."""
@@ -68,14 +65,18 @@ class Fit:
 
     def summary(self, to: float) -> dict[str, Any]:
         """Ready for JSON, with the pass rate predicted at the compute `to`."""
-        estimates = {name: getattr(self, name) for name in ("ceiling", "steepness", "midpoint")}
+
+        def spread(estimates: np.ndarray) -> dict[str, float]:
+            low, high = interval(estimates)
+            return {"value": float(estimates[0]), "low": float(low), "high": float(high)}
+
         return {
             "points": len(self.compute),
             "start": float(self.start[0]),
-            **{
-                name: dict(zip(("value", "low", "high"), map(float, (x[0], *interval(x))), strict=True))
-                for name, x in (estimates | {"predicted": self.at([to])[:, 0]}).items()
-            },
+            "ceiling": spread(self.ceiling),
+            "steepness": spread(self.steepness),
+            "midpoint": spread(self.midpoint),
+            "predicted": spread(self.at([to])[:, 0]),
             "predicted_at": float(to),
             "doubt": self.doubt(),
         }
@@ -84,6 +85,11 @@ class Fit:
 def interval(estimates: np.ndarray) -> np.ndarray:
     """[1 + resamples, ...] to the ends [2, ...] of a 95% interval."""
     return np.quantile(estimates[1:], [0.025, 0.975], axis=0)
+
+
+def averaged(pairs: Any, most: int) -> np.ndarray:
+    """(x, y) pairs [points, 2] to the means [2, at most `most`] of neighbours."""
+    return np.transpose([part.mean(0) for part in np.array_split(pairs, min(len(pairs), most))])
 
 
 def fit(compute: np.ndarray, rates: np.ndarray, skip: float = 0, until: float = 1) -> Fit:
@@ -100,8 +106,7 @@ def fit(compute: np.ndarray, rates: np.ndarray, skip: float = 0, until: float = 
             f"A fit needs the evaluation at step 0 and {FEWEST_POINTS} later ones, but has {used.sum()}. "
             "Train with data.eval and eval.every."
         )
-    parts = np.array_split(np.stack([compute[used], rates[used]], 1), min(used.sum(), _MOST_POINTS))
-    x, y = np.transpose([part.mean(0) for part in parts])
+    x, y = averaged(np.stack([compute[used], rates[used]], 1), _MOST_POINTS)
     grid = np.meshgrid(np.geomspace(0.3, 10, 100), np.geomspace(x.min() / 4, 30 * x.max(), 300))
     steepness, midpoint = (axis.reshape(-1) for axis in grid)
     rise = _rise(x, steepness[:, None], midpoint[:, None])  # [cells, points]

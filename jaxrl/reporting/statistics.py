@@ -40,10 +40,9 @@ def rollout_metrics(groups: Sequence[Group]) -> dict[str, float]:
             "length/critical_path": _mean([episode.critical_path for episode in threaded]),
             "threads/forked": _mean([episode.forked for episode in threaded]),
             "threads/well_formed": _mean([not episode.details["flaw"] for episode in threaded]),
-            **{
-                f"threads/flaw/{flaw}": _mean([e.details["flaw"] == flaw for e in threaded]) for flaw in FLAWS
-            },
         }
+        for flaw in FLAWS:
+            metrics[f"threads/flaw/{flaw}"] = _mean([episode.details["flaw"] == flaw for episode in threaded])
     return metrics | _agent_metrics(episodes)
 
 
@@ -60,17 +59,10 @@ def evaluation_metrics(groups: Sequence[Group], samples: int) -> dict[str, float
     episodes = [episode for group in groups for episode in group.episodes]
     verdicts = [v for group in groups if (v := [e.right for e in group.episodes if e.right is not None])]
     accuracy = _mean([fmean(group) for group in verdicts])
-    low, high = wilson_interval(accuracy, len(verdicts))
-    metrics = {
-        "accuracy": accuracy,
-        "accuracy_low": low,
-        "accuracy_high": high,
-        "count": len(verdicts),
-        f"avg@{samples}": accuracy,
-        **{
-            f"pass@{k}": _mean([pass_at(k, len(group), sum(group)) for group in verdicts])
-            for k in sorted({samples, *(1 << i for i in range(samples.bit_length()))})
-        },
+    metrics = _accuracy_metrics(accuracy, len(verdicts)) | {f"avg@{samples}": accuracy}
+    for k in sorted({samples, *(1 << i for i in range(samples.bit_length()))}):
+        metrics[f"pass@{k}"] = _mean([pass_at(k, len(group), sum(group)) for group in verdicts])
+    metrics |= {
         "reward": _mean([episode.reward for episode in episodes if episode.reward is not None]),
         "unscored": 1 - sum(map(len, verdicts)) / len(episodes),
         "tokens": _mean([episode.length for episode in episodes]),
@@ -85,9 +77,13 @@ def evaluation_metrics(groups: Sequence[Group], samples: int) -> dict[str, float
 def preference_metrics(margins: Sequence[float]) -> dict[str, float]:
     """Each margin is a pair's chosen log-prob, or score, less its rejected one. A tie is half right."""
     accuracy = fmean(0.5 if margin == 0 else margin > 0 for margin in margins)
-    low, high = wilson_interval(accuracy, len(margins))
-    metrics = {"accuracy": accuracy, "accuracy_low": low, "accuracy_high": high, "margin": fmean(margins)}
-    return {f"eval/{key}": value for key, value in (metrics | {"count": len(margins)}).items()}
+    metrics = _accuracy_metrics(accuracy, len(margins)) | {"margin": fmean(margins)}
+    return {f"eval/{key}": value for key, value in metrics.items()}
+
+
+def _accuracy_metrics(accuracy: float, count: int) -> dict[str, float]:
+    low, high = wilson_interval(accuracy, count)
+    return {"accuracy": accuracy, "accuracy_low": low, "accuracy_high": high, "count": count}
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
