@@ -89,27 +89,25 @@ class Sandbox:
         return None
 
     @contextlib.contextmanager
-    def started(self, code: str, *streams: Any) -> Iterator[subprocess.Popen]:
+    def started(self, code: str, stdin: Any, stdout: Any, stderr: Any) -> Iterator[subprocess.Popen]:
         """It ends with the block, as does everything that it started."""
         isolated, root = self.isolation != "none", os.getuid() == 0
         user = (1 << 30) + secrets.randbelow(1 << 29) if isolated and root else 0
-        limits = [
-            self.megabytes * 2**20,
-            self.seconds + 2,
-            self.output_bytes,
-            self.processes if isolated else -1,
-            64,
-            0,
-        ]
+        processes = self.processes if isolated else -1
+        # In _BOOT's order: memory, CPU seconds, file size, processes, open files, core dumps.
+        limits = [self.megabytes * 2**20, self.seconds + 2, self.output_bytes, processes, 64, 0]
         with (
             _holding(code.encode(errors="replace")) as source,
             _holding(_filter() if isolated else b"") as calls,
             tempfile.TemporaryDirectory() as folder,
         ):
-            python = [_PYTHON, "-ISB", "-Xutf8", "-c", _BOOT, source.fileno(), user, *map(int, limits)]
+            command = _bubblewrap(root, calls.fileno()) if isolated else []
+            command += [_PYTHON, "-ISB", "-Xutf8", "-c", _BOOT, source.fileno(), user, *map(int, limits)]
             process = subprocess.Popen(
-                list(map(str, [*(_bubblewrap(root, calls.fileno()) if isolated else ()), *python])),
-                **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),
+                list(map(str, command)),
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
                 pass_fds=[source.fileno(), calls.fileno()],
                 env={"MALLOC_ARENA_MAX": "1"},  # each further arena would take 64 MB of the limit
                 cwd=folder,
@@ -135,7 +133,8 @@ def _filter() -> bytes:
     """A seccomp program that fails the system calls in _DENIED, and any of another architecture."""
     if platform.machine() not in _DENIED:
         raise OSError(0, "no filter of system calls", platform.machine())
-    (architecture, denied), load, equal, at_least, give = _DENIED[platform.machine()], 0x20, 0x15, 0x35, 0x06
+    architecture, denied = _DENIED[platform.machine()]
+    load, equal, at_least, give = 0x20, 0x15, 0x35, 0x06  # BPF's opcodes
     tests = [(at_least, 1 << 30), *((equal, number) for number in denied)]
     program = [(load, 0, 0, 4), (equal, 0, len(tests) + 2, architecture), (load, 0, 0, 0)]
     program += [(kind, len(tests) - i, 0, number) for i, (kind, number) in enumerate(tests)]
@@ -145,26 +144,18 @@ def _filter() -> bytes:
 
 def _bubblewrap(root: bool, calls: int) -> list[Any]:
     """It sees the interpreter, its standard library and the system's shared libraries."""
-    command: list[Any] = [
-        shutil.which("bwrap") or "bwrap",
-        "--die-with-parent",
-        "--new-session",
-        "--chdir",
-        "/",
-    ]
+    bwrap = shutil.which("bwrap") or "bwrap"
+    command: list[Any] = [bwrap, "--die-with-parent", "--new-session", "--chdir", "/"]
     if root:
         command += [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts", "cgroup-try")]
         command += ["--cap-drop", "ALL", "--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
     else:
         command += ["--unshare-all", "--unshare-user"]
-    for path in map(
-        Path, ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache", str(_LIBRARIES), str(_PYTHON)]
-    ):
-        command += [x for parent in path.parents[-2::-1] for x in ("--dir", parent)] + [
-            "--ro-bind-try",
-            path,
-            path,
-        ]
+    shared = map(Path, ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache"])
+    for path in [*shared, _LIBRARIES, _PYTHON]:
+        for parent in path.parents[-2::-1]:
+            command += ["--dir", parent]
+        command += ["--ro-bind-try", path, path]
     for packages in (_LIBRARIES / _VERSION).glob("*-packages"):
         command += ["--tmpfs", packages, "--remount-ro", packages]
     return [*command, "--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--seccomp", calls]

@@ -78,10 +78,8 @@ class Search:
 
         if not corpus:
             raise JaxrlError("agent.tools: search needs `corpus`, a file of texts.")
-        self._texts, self._results = (
-            read_texts(Data(train=str(corpus), prompt=column), "agent.tools: search"),
-            results,
-        )
+        self._texts = read_texts(Data(train=str(corpus), prompt=column), "agent.tools: search")
+        self._results = results
         self._words = lambda texts: bm25s.tokenize(
             texts, token_pattern=r"\w+", stopwords=None, return_ids=False, show_progress=False
         )
@@ -103,16 +101,12 @@ class Sql:
     _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE)
 
     def __init__(self, database: str = "", rows: int = 50, seconds: float = 5.0) -> None:
-        self._address, self._rows, self._seconds = (
-            Path(database).expanduser().resolve().as_uri(),
-            rows,
-            seconds,
-        )
+        self._address = Path(database).expanduser().resolve().as_uri()
+        self._rows, self._seconds = rows, seconds
         try:
             with self._connection() as connection:
-                tables = connection.execute(
-                    "SELECT sql FROM sqlite_master WHERE type IN ('table', 'view')"
-                ).fetchall()
+                cursor = connection.execute("SELECT sql FROM sqlite_master WHERE type IN ('table', 'view')")
+                tables = cursor.fetchall()
         except sqlite3.Error as error:
             raise JaxrlError(
                 f"agent.tools: sql needs `database`, a SQLite file, unlike {database!r}: {error}."
@@ -126,11 +120,14 @@ class Sql:
                 cursor = connection.execute(query)
                 rows = cursor.fetchmany(self._rows + 1)
             except sqlite3.OperationalError as error:
-                raise TimeoutError if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT else error from None
-            lines = [[column[0] for column in cursor.description or ()], *rows[: self._rows]]
-        return "\n".join(
-            [*(" | ".join(map(str, line)) for line in lines), *["(more rows)"] * (len(rows) > self._rows)]
-        )
+                if error.sqlite_errorcode == sqlite3.SQLITE_INTERRUPT:
+                    raise TimeoutError from None
+                raise
+            header = [column[0] for column in cursor.description or ()]
+        lines = [" | ".join(map(str, row)) for row in [header, *rows[: self._rows]]]
+        if len(rows) > self._rows:
+            lines.append("(more rows)")
+        return "\n".join(lines)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:

@@ -32,7 +32,8 @@ class Tool:
     def __init__(self, function: Callable[..., Any]) -> None:
         from transformers.utils.chat_template_utils import parse_google_format_docstring
 
-        self.function, own = function, function.func if isinstance(function, functools.partial) else function
+        self.function = function
+        own = function.func if isinstance(function, functools.partial) else function
         self.name = getattr(own, "__name__", type(own).__name__.lower())
         text = inspect.getdoc(own if inspect.isroutine(own) else own.__call__) or ""  # type: ignore[operator]
         description, meanings, _ = parse_google_format_docstring(text)
@@ -59,9 +60,8 @@ class Tool:
             raise JaxrlError(
                 f"agent.tools: {self.name} takes a type that JSON cannot give: {error.message}"
             ) from None
-        parameters = {
-            key: value for key, value in parameters.items() if key not in ("title", "additionalProperties")
-        }
+        for key in ("title", "additionalProperties"):
+            parameters.pop(key, None)
         description = " ".join(filter(None, [description, getattr(own, "note", "")]))
         self.schema = {
             "type": "function",
@@ -69,9 +69,8 @@ class Tool:
         }
 
     def checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name.removeprefix("argument_"): value for name, value in self._arguments.model_validate(arguments)
-        }
+        fields = self._arguments.model_validate(arguments)
+        return {name.removeprefix("argument_"): value for name, value in fields}
 
 
 class Toolbox:
@@ -115,9 +114,8 @@ class Toolbox:
         seconds = None if getattr(tool.function, "limits_itself", False) else self.settings.timeout
         try:
             result = await asyncio.wait_for(call(tool.function, **arguments), seconds)
-            return result if isinstance(result, str) else json.dumps(
-                result, ensure_ascii=False, default=str
-            ), None
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return text, None
         except TimeoutError:
             return "Error: the tool took too long.", "timeouts"
         except Exception as error:
