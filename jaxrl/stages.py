@@ -17,7 +17,8 @@ log = logging.getLogger("jaxrl")
 
 def run_stages(plan: Stages, train: Callable[[Recipe], object]) -> StagedFolder:
     recipes = plan.recipes
-    first = next(iter(recipes.values()))
+    names = list(recipes)
+    first = recipes[names[0]]
     if not first.out:
         raise JaxrlError("The recipe needs `out`, the folder to keep the run in.")
     folder = StagedFolder(first.out)
@@ -26,44 +27,43 @@ def run_stages(plan: Stages, train: Callable[[Recipe], object]) -> StagedFolder:
 
     def own(name: str, model: str) -> Recipe:
         """The stage's recipe as a run of its own. Once begun, it keeps the start that it had."""
-        model = runs[name].recipe().model if runs[name].step() and model != first.model else model
+        if runs[name].step() and model != first.model:
+            model = runs[name].recipe().model
         changes: dict = {"model": model, "out": str(runs[name].path)}
         if name in traces:
-            changes["data"] = recipes[name].data.model_copy(
-                update={"train": str(traces[name]), "completion": COMPLETION}
-            )
+            sampled = {"train": str(traces[name]), "completion": COMPLETION}
+            changes["data"] = recipes[name].data.model_copy(update=sampled)
         return recipes[name].model_copy(update=changes)
 
     with folder.claim():
         starts = dict(zip(recipes, [first.model, *(str(run.path) for run in runs.values())], strict=False))
-        earlier = dict(zip(recipes, [None, *recipes.values()], strict=False))
         begun = [name for name in recipes if runs[name].step() or (name in traces and traces[name].exists())]
-        folder.check_same_stages(list(recipes))
-        settled = list(recipes)[: list(recipes).index(begun[-1])] if begun else []
-        for name, recipe in recipes.items():  # so that no stage fails on its input hours from now
+        folder.check_same_stages(names)
+        settled = names.index(begun[-1]) if begun else 0  # how many stages have a later one that has begun
+        for i, (name, recipe) in enumerate(
+            recipes.items()
+        ):  # so that no stage fails on its input hours from now
             if runs[name].step():
                 runs[name].check_same_run(own(name, starts[name]))
-            if name in settled and runs[name].step() < recipe.steps:
-                later = list(recipes)[list(recipes).index(name) + 1 :]
+            if i < settled and runs[name].step() < recipe.steps:
+                later = names[i + 1 :]
                 paths = [*later, *(traces[stage].name for stage in later if stage in traces)]
                 raise JaxrlError(
                     f"The stage {begun[-1]} has begun, so {name} cannot get more steps. "
                     f"Remove {', '.join(paths)} from {folder.path}, or choose a new `out`."
                 )
-            if (
-                name in begun
-                and name in traces
-                and _sampled(load_plan(folder.path, {}), name) != _sampled(plan, name)
-            ):
+            has_traces = name in begun and name in traces
+            if has_traces and _sampled(load_plan(folder.path, {}), name) != _sampled(plan, name):
                 raise JaxrlError(
                     f"{traces[name]} was sampled with another self_train or data.train. "
                     "Undo that, or choose a new `out`."
                 )
-            if name not in begun and (recipe is not first or name in traces):
-                check_job(sampling_recipe(recipe) if name in traces else recipe, earlier[name])
+            if name not in begun and (i > 0 or name in traces):
+                earlier = recipes[names[i - 1]] if i else None
+                check_job(sampling_recipe(recipe) if name in traces else recipe, earlier)
         distributed.on_leader(lambda: folder.write_stages(plan))
 
-        for name in list(recipes)[len(settled) :]:
+        for name in names[settled:]:
             log.info(f"Stage {name}:")
             if name in traces and not distributed.on_leader(traces[name].exists):
                 policy = sampling_recipe(recipes[name]).model_copy(update={"model": starts[name]})

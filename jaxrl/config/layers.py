@@ -39,8 +39,8 @@ def merge(base: Any, changes: Mapping[Any, Any], schema: type[BaseModel] | None)
     if not isinstance(base, Mapping):
         base = {"name": base} if base is not None and schema and issubclass(schema, Named) else {}
     merged = dict(base)
-    if schema is Algorithm and changes.get("name", base.get("name")) != base.get("name", changes.get("name")):
-        presets = (PRESETS.get(str(layer.get("name")), {}).get("algorithm", ()) for layer in (base, changes))
+    if schema is Algorithm and "name" in base and "name" in changes and base["name"] != changes["name"]:
+        presets = (PRESETS.get(str(layer["name"]), {}).get("algorithm", ()) for layer in (base, changes))
         replaced = {*PARTS, *(key for parts in presets for key in parts)}
         merged = {key: value for key, value in base.items() if key not in replaced}
     for dotted, value in sorted(changes.items(), key=lambda change: "." in str(change[0])):
@@ -69,9 +69,10 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {key: value}
-    return {
-        k: v for name, item in value.items() for k, v in flatten(item, f"{key}.{name}".lstrip(".")).items()
-    }
+    flat: dict[str, Any] = {}
+    for name, item in value.items():
+        flat |= flatten(item, f"{key}.{name}".lstrip("."))
+    return flat
 
 
 def _name(plugin: Any) -> Any:
@@ -97,13 +98,12 @@ def _explain(schema: type[BaseModel], problem: Any) -> str:
         return f"The recipe needs `{key}`."
     if problem["type"] != "extra_forbidden":
         return f"{key}={problem['input']!r}: {problem['msg'].removeprefix('Value error, ')}."
-    known = [name for name, _ in settings_of(schema)]
-    elsewhere = [name for name in known if name.endswith(f".{problem['loc'][-1]}")]
+    *parents, unknown = problem["loc"]
+    if elsewhere := [name for name, _ in settings_of(schema) if name.endswith(f".{unknown}")]:
+        return f"Unknown setting {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?"
     section: Any = schema
-    for part in problem["loc"][:-1]:
+    for part in parents:
         section = _section(section, part)
-    prefix = key.removesuffix(str(problem["loc"][-1]))
-    hint = suggest(str(problem["loc"][-1]), section.model_fields).replace("mean '", f"mean '{prefix}")
-    return f"Unknown setting {key!r}. " + (
-        f"Did you mean {' or '.join(map(repr, elsewhere))}?" if elsewhere else hint
-    )
+    prefix = key.removesuffix(str(unknown))
+    hint = suggest(str(unknown), section.model_fields).replace("mean '", f"mean '{prefix}")
+    return f"Unknown setting {key!r}. {hint}"

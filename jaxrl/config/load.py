@@ -55,10 +55,11 @@ class Stages:
     def plain(self) -> dict[str, Any]:
         """JSON values that load as these stages again."""
         stages = {name: recipe.plain() for name, recipe in self.recipes.items()}
-        whole = [{key: stage.pop(key) for key in ("model", "out")} for stage in stages.values()]
+        for stage in stages.values():
+            whole = {key: stage.pop(key) for key in ("model", "out")}  # the same in each
         for name, settings in self.self_train.items():
             stages[name]["self_train"] = settings.model_dump()
-        return whole[0] | {"stages": stages}
+        return whole | {"stages": stages}
 
 
 def builtin_recipes() -> list[str]:

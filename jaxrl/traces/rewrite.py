@@ -57,17 +57,14 @@ class Marks(BaseModel):
     def _fit(self, info: ValidationInfo) -> "Marks":
         self.blocks.sort()
         ranges = [lines for block in self.blocks for lines in block]
-        bounds = [
-            0,
-            *(bound for first, last in ranges for bound in (first - 0.5, last)),
-            _given(info, "last"),
-        ]
+        # The half lets a range be one line long, and keeps it from beginning on the last line of another.
+        inner = [bound for first, last in ranges for bound in (first - 0.5, last)]
+        bounds = [0, *inner, _given(info, "last")]
         if bounds != sorted(bounds):
             raise ValueError(f"ranges must ascend from line 1 to line {bounds[-1]} without overlap")
         for block in self.blocks:
-            if not 2 <= len(block) <= _MAX_THREADS or any(
-                a[1] + 1 != b[0] for a, b in itertools.pairwise(block)
-            ):
+            has_gap = any(a[1] + 1 != b[0] for a, b in itertools.pairwise(block))
+            if has_gap or not 2 <= len(block) <= _MAX_THREADS:
                 raise ValueError(f"a stretch needs 2 to {_MAX_THREADS} parts with no gap between them")
         return self
 
@@ -135,15 +132,21 @@ def rewrite(annotator: Endpoint, problem: str, trace: str, min_saving: int) -> s
         parts = ["".join(lines[first - 1 : end]).strip() for first, end in block]
         if sum(map(len, parts)) - max(map(len, parts)) < min_saving or "<think>" in parts[0]:
             continue
-        text += "".join(lines[done : block[0][0] - 1])
-        before, done = problem + "\n" + "".join(lines[: block[0][0] - 1]), block[-1][1]
-        bodies = []
-        for i, part in enumerate(parts):
-            request = _TRIM.format(before=before, siblings="\n\n".join(parts[:i] + parts[i + 1 :]), part=part)
-            bodies.append(annotator.ask(request, Edits, part=part).apply(part))
-        listed = "\n\n".join(f"Part {i}:\n{body}" for i, body in enumerate(bodies, 1))
-        plans = annotator.ask(
-            _OUTLINE.format(count=len(parts), before=before, parts=listed), Outlines, count=len(parts)
-        )
-        text += "\n" * bool(text) + block_text(plans.outlines, bodies)
+        start = block[0][0] - 1
+        text += "".join(lines[done:start])
+        if text:
+            text += "\n"
+        text += _threaded(annotator, problem + "\n" + "".join(lines[:start]), parts)
+        done = block[-1][1]
     return text + "".join(lines[done:])
+
+
+def _threaded(annotator: Endpoint, before: str, parts: list[str]) -> str:
+    """One block: the parts, trimmed to stand alone, under their outlines."""
+    bodies = []
+    for i, part in enumerate(parts):
+        request = _TRIM.format(before=before, siblings="\n\n".join(parts[:i] + parts[i + 1 :]), part=part)
+        bodies.append(annotator.ask(request, Edits, part=part).apply(part))
+    listed = "\n\n".join(f"Part {i}:\n{body}" for i, body in enumerate(bodies, 1))
+    request = _OUTLINE.format(count=len(parts), before=before, parts=listed)
+    return block_text(annotator.ask(request, Outlines, count=len(parts)).outlines, bodies)

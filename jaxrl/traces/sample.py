@@ -28,7 +28,8 @@ def sample(recipe: Recipe, path: str | os.PathLike[str], settings: SelfTrain) ->
         pieces = []
         for first in range(0, count, size):
             indices = range(first, min(first + size, count))
-            pieces.append(piece := output.piece(same, settings.samples, first, len(indices)))
+            piece = output.piece(same, settings.samples, first, len(indices))
+            pieces.append(piece)
             if not distributed.on_leader(piece.exists):
                 draws = [Draw(i, problems[i], settings.samples, recipe.rollout.max_tokens) for i in indices]
                 groups, _ = task.collect(actor, params, 0, draws, "train")
