@@ -90,6 +90,8 @@ class Placement:
             ]
             return jax.tree.map(lambda x: x[None], function(*unbatched))
 
+        if self.mesh.size == 1:  # a CPU would copy the head's gradient to sum it over one device
+            return local
         return jax.shard_map(
             local,
             mesh=self.mesh,

@@ -20,7 +20,7 @@ from jaxrl.mesh import Placement
 from jaxrl.models.decoder import abstract_compute_params, abstract_params, trained
 from jaxrl.models.families import Architecture
 from jaxrl.rollouts.programs import PROGRAMS
-from jaxrl.sampler.batches import GEOMETRY, Batcher
+from jaxrl.sampler.batches import Batcher, geometry_of
 from jaxrl.sampler.device import Programs
 from jaxrl.sampler.engine import decode_rows
 from jaxrl.schedules import Schedules
@@ -149,7 +149,7 @@ def trace_decode(arch: Architecture, layout: Layout) -> Any:
     """The real decode call with a full batch, traced on shapes alone."""
     on, page = layout.sampler, layout.page_size
     programs = Programs(arch, on)
-    batcher = Batcher(GEOMETRY[on.platform], arch.windows, page, layout.rows, -(-layout.longest // page))
+    batcher = Batcher(geometry_of(layout), arch.windows, page, layout.rows, -(-layout.longest // page))
     batch = _as_rows(batcher.decode([], decode_rows(layout.rows), 1), on)
     params = abstract_compute_params(arch, on)
     return programs.decode.trace(programs.new_pools.eval_shape(layout.pages + 1, page), params, batch)

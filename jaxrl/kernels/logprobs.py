@@ -27,8 +27,8 @@ def token_logprobs(
     hidden [B, T, E] holds the parents, of which the first count [B] are real; parents and tokens are
     [B, targets]. head is [V, E], and its ids from `vocab` on get no probability.
     """
-    head_axes = ("vocab",) if len(head) % on.tensor == 0 else (None,)
-    sliced = head_axes == ("vocab",)
+    sliced = on.tensor > 1 and len(head) % on.tensor == 0
+    head_axes = ("vocab" if sliced else None,)
     chunk = min(hidden.shape[1], CHUNK[on.platform])
     hidden = jnp.pad(hidden, ((0, 0), (0, -hidden.shape[1] % chunk), (0, 0)))
 
@@ -43,9 +43,8 @@ def token_logprobs(
 
     rows, shards = ("batch",), ("batch", *head_axes)
     run = on.per_row(one_shard, [rows, head_axes, rows, rows, rows, ()], [shards] * 3)
-    normalisers, means, logits = run(
-        hidden, head, count, parents, tokens, temperature
-    )  # [B, shards, targets]
+    # Each is [B, shards, targets].
+    normalisers, means, logits = run(hidden, head, count, parents, tokens, temperature)
     normaliser = jax.nn.logsumexp(normalisers, axis=1)
     entropy = normaliser - (jax.nn.softmax(normalisers, axis=1) * means).sum(1)
     return logits.sum(1) - normaliser, entropy, normaliser

@@ -47,9 +47,8 @@ def _project_many(x: jax.Array, weight: jax.Array) -> jax.Array:
 def _backward(saved: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, weight = saved
     d_out = lax.optimization_barrier(d_out.astype(x.dtype))
-    return einsum("bto,oi->bti", d_out, weight).astype(x.dtype), _weight_gradient(d_out, x).astype(
-        weight.dtype
-    )
+    d_x = einsum("bto,oi->bti", d_out, weight)
+    return d_x.astype(x.dtype), _weight_gradient(d_out, x).astype(weight.dtype)
 
 
 _project_many.defvjp(lambda x, weight: (_project_many(x, weight), (x, weight)), _backward)

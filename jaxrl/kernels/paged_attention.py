@@ -5,12 +5,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxrl.kernels.softmax import dense_attention, fold, online_attention, unfold, visible
+from jaxrl.kernels.matmul import einsum
+from jaxrl.kernels.softmax import (
+    MASKED,
+    dense_attention,
+    fold,
+    masked_scores,
+    online_softmax,
+    unfold,
+    visible,
+)
 from jaxrl.mesh import Placement
 
 POOL_AXES = ("batch", "heads")
+_LEAST_PAGES = 16  # in one round of the XLA path, since fewer would not repay its launches
 
 
 class PageList(NamedTuple):
@@ -67,42 +76,52 @@ def reference(
 ) -> jax.Array:
     """`read` with a dense mask over all steps."""
     rows, steps = jnp.arange(len(q))[:, None], jnp.arange(len(work.pages))
-    k, v, mask = _fetch(pool, work, window, rows, positions[:, None], steps)
+    k, v = _fetch(pool, work.pages.reshape(1, -1))
+    mask = _mask(work, window, pool.shape[2], rows, positions[:, None], steps)
     tile = rows // (len(q) // (len(work.first) - 1))
     step = jnp.repeat(steps, mask.shape[1] // len(steps))[None]
     mask &= (work.first[tile] <= step) & (step < work.first[tile + 1])
-    return dense_attention(q, k.swapaxes(0, 1), v.swapaxes(0, 1), mask)
+    return dense_attention(q, k[0].swapaxes(0, 1), v[0].swapaxes(0, 1), mask)
 
 
-def _fetch(
-    pool: jax.Array,
-    work: PageList,
-    window: int | None,
-    rows: jax.Array,
-    positions: jax.Array,
-    step: jax.Array,
-) -> tuple[jax.Array, ...]:
-    """k and v [K, keys, D] of a step's pages, and their mask [rows, keys]."""
-    kv_heads, _, size, width = pool.shape
-    pages, lo, hi, start = (field[step].reshape(-1) for field in work[1:])
-    kv = pool.at[:, pages].get(mode="promise_in_bounds").reshape(kv_heads, -1, width)
+def _fetch(pool: jax.Array, pages: jax.Array) -> list[jax.Array]:
+    """pages [steps, W] give k and v [steps, K, W x S, D]."""
+    kv_heads, count, _, width = pool.shape
+    index = jnp.arange(kv_heads)[:, None] * count + pages[:, None]  # whole pages, so no transpose follows
+    kv = pool.reshape(kv_heads * count, -1, width).at[index.reshape(-1)].get(mode="promise_in_bounds")
+    return jnp.split(kv.reshape(len(pages), kv_heads, -1, width), 2, axis=-1)
+
+
+def _mask(
+    work: PageList, window: int | None, size: int, rows: jax.Array, positions: jax.Array, step: jax.Array
+) -> jax.Array:
+    """[rows, keys], for rows and their positions [rows, 1] over a step's pages of `size` slots."""
+    lo, hi, start = (field[step].reshape(-1) for field in (work.lo, work.hi, work.start))
     key_positions = (start[:, None] + jnp.arange(size)).reshape(1, -1)
-    mask = visible(rows, positions, lo.repeat(size)[None], hi.repeat(size)[None], key_positions, window)
-    return *jnp.split(kv, 2, axis=-1), mask
+    return visible(rows, positions, lo.repeat(size)[None], hi.repeat(size)[None], key_positions, window)
 
 
 def _attend(
     q: jax.Array, pool: jax.Array, positions: jax.Array, work: PageList, window: int | None
 ) -> jax.Array:
-    tiles = len(work.first) - 1
-    size = len(q) // tiles
-
-    def one_tile(inputs: tuple) -> jax.Array:
-        q, rows, positions, start, stop = inputs
-        return online_attention(
-            q, start, stop, functools.partial(_fetch, pool, work, window, rows, positions)
-        )[0]
-
+    """Each round takes the next N steps, whichever tiles own them, so its products are large and none idles."""
+    tiles, (kv_heads, _, page_size, _) = len(work.first) - 1, pool.shape
+    size, together = len(q) // tiles, max(tiles, _LEAST_PAGES // work.pages.shape[1])
     rows, positions = (x.reshape(tiles, size, 1) for x in (jnp.arange(len(q)), positions))
-    inputs = fold(q, pool.shape[0], size), rows, positions, work.first[:-1], work.first[1:]
-    return unfold(lax.map(one_tile, inputs), size)
+    q, masks = fold(q, kv_heads, size), jax.vmap(functools.partial(_mask, work, window, page_size))
+
+    def absorb(i: jax.Array, peak: jax.Array) -> tuple[jax.Array, ...]:
+        steps = i * together + jnp.arange(together)
+        own = (work.first[:-1, None] <= steps) & (steps < work.first[1:, None])  # [tiles, N]
+        tile, steps = (own * jnp.arange(tiles)[:, None]).sum(0), steps.clip(max=len(work.pages) - 1)
+        k, v = _fetch(pool, work.pages[steps])
+        mask = masks(rows[tile], positions[tile], steps) & own.any(0)[:, None, None]
+        scores = masked_scores(q[tile], k, mask)  # [N, K, G x size, keys]
+        peaks = jnp.where(own[..., None, None, None], scores.max(-1, keepdims=True), MASKED)
+        peak = jnp.maximum(peak, peaks.max(1))
+        weights = jnp.exp(scores - peak[tile])
+        sums = weights.sum(-1, keepdims=True), einsum("nhqk,nhkd->nhqd", weights.astype(v.dtype), v)
+        # A product adds up each tile's steps. A GPU's scatter would add them in any order.
+        return peak, *(einsum("tn,n...->t...", own.astype(x.dtype), x) for x in sums)
+
+    return unfold(online_softmax(q, -(-work.first[-1] // together), absorb)[0], size)

@@ -52,29 +52,27 @@ def unfold(x: jax.Array, size: int) -> jax.Array:
 
 
 def masked_scores(q: jax.Array, k: jax.Array, mask: jax.Array) -> jax.Array:
-    """Folded q [K, G x size, D], k [K, keys, D] and mask [size, keys] give [K, G x size, keys]."""
-    return jnp.where(jnp.tile(mask, (q.shape[1] // mask.shape[0], 1)), einsum("hqd,hkd->hqk", q, k), MASKED)
+    """Folded q [..., K, G x size, D], k [..., K, keys, D] and mask [..., size, keys] give [..., K, G x size, keys]."""
+    mask = jnp.tile(mask, (q.shape[-2] // mask.shape[-2], 1))[..., None, :, :]
+    return jnp.where(mask, einsum("...qd,...kd->...qk", q, k), MASKED)
 
 
-def online_attention(
-    q: jax.Array, start: jax.Array | int, stop: jax.Array, fetch: Callable[[jax.Array], tuple[jax.Array, ...]]
+def online_softmax(
+    q: jax.Array, rounds: jax.Array, absorb: Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]]
 ) -> tuple[jax.Array, jax.Array]:
-    """Attend folded q [K, rows, D] to the (k, v, mask) that `fetch` gives for each step from start to stop.
+    """Attention for q [..., D] in rounds. Returns the output [..., D] and the log of its denominator [..., 1].
 
-    Returns the output [K, rows, D] and the log of the softmax's denominator [K, rows, 1].
+    `absorb(round, peak)` gives the highest score so far, and the round's summed weights and values under that.
     """
 
-    def absorb(step: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak, total, out = state
-        k, v, mask = fetch(step)
-        scores = masked_scores(q, k, mask)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        out = decay * out + einsum("hqk,hkd->hqd", weights.astype(v.dtype), v)
-        return new_peak, decay * total + weights.sum(-1, keepdims=True), out
+    def one_round(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        old_peak, total, out = state
+        peak, weight, values = absorb(i, old_peak)
+        decay = jnp.exp(old_peak - peak)
+        return peak, decay * total + weight, decay * out + values
 
-    zeros = jnp.zeros((*q.shape[:2], 1), jnp.float32)
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     # The first peak lies above MASKED, so masked scores weigh exactly zero from the start.
-    peak, total, out = lax.fori_loop(start, stop, absorb, (zeros + MASKED / 2, zeros, jnp.zeros(q.shape)))
+    peak, total, out = lax.fori_loop(0, rounds, one_round, (zeros + MASKED / 2, zeros, jnp.zeros(q.shape)))
     total = jnp.where(total > 0, total, 1)
     return (out / total).astype(q.dtype), peak + jnp.log(total)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.kernels.matmul import einsum
-from jaxrl.kernels.softmax import dense_attention, fold, masked_scores, online_attention, unfold, visible
+from jaxrl.kernels.softmax import dense_attention, fold, masked_scores, online_softmax, unfold, visible
 from jaxrl.kernels.trie_blocks import occupied_blocks
 from jaxrl.mesh import Placement
 
@@ -82,7 +82,16 @@ def _xla_forward(
     keys, folded = _Blocks(k, v, positions, ends, window, block), fold(q, k.shape[1], block)
 
     def query_block(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return online_attention(folded[i], 0, keys.counts[i], functools.partial(keys.fetch, i))
+        q = folded[i]
+
+        def absorb(step: jax.Array, peak: jax.Array) -> tuple[jax.Array, ...]:
+            k, v, mask = keys.fetch(i, step)
+            scores = masked_scores(q, k, mask)
+            peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - peak)
+            return peak, weights.sum(-1, keepdims=True), einsum("hqk,hkd->hqd", weights.astype(v.dtype), v)
+
+        return online_softmax(q, keys.counts[i], absorb)
 
     out, normaliser = lax.map(query_block, jnp.arange(len(folded)))
     return unfold(out, block), normaliser

@@ -44,6 +44,7 @@ class Layout:
     rows: int  # most sequences that a replica decodes at once
     pages: int  # in a replica's pool
     longest: int
+    long_prompts: bool = False  # whether they are over twice as long as answers
 
     @property
     def page_size(self) -> int:

@@ -158,7 +158,9 @@ class Search:
         work, given, page = self.dealt(on), self.setup.sampler, trainer.page_size
         episodes = math.ceil(work.episodes / on.rows)
         rows = given.rows or min(self._most_rows(page), episodes * work.width)
-        layout = replace(trainer, sampler=on, rows=rows)
+        layout = replace(
+            trainer, sampler=on, rows=rows, long_prompts=work.prompt_tokens > 2 * work.max_tokens
+        )
         if given.pool_tokens:
             if (pages := math.ceil(given.pool_tokens / page)) * page < work.longest:
                 raise JaxrlError(

@@ -1,11 +1,12 @@
 """Turning a scheduler's sequences into the fixed-shape arrays of one device call."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxrl.kernels.paged_attention import PageList
+from jaxrl.layout import Layout
 from jaxrl.sampler.draw import Controls
 from jaxrl.sampler.scheduler import Sequence, Span
 
@@ -19,6 +20,7 @@ class Geometry:
     prefill_lengths: tuple[int, ...]
     prefill_tile: int
     decode_tile: int = 8  # a tile's rows all multiply with each other's pages, so it stays small
+    pages_per_row: int = 64  # a tile of few rows takes shorter steps
 
 
 GEOMETRY = {
@@ -26,6 +28,14 @@ GEOMETRY = {
     "gpu": Geometry(pages_per_step=64, steps=16, prefill_lengths=(256, 2048), prefill_tile=256),
     "tpu": Geometry(pages_per_step=8, steps=32, prefill_lengths=(256, 2048), prefill_tile=128),
 }
+
+
+def geometry_of(layout: Layout) -> Geometry:
+    """A CPU is short of arithmetic, so there a tile is wide only if its rows share most of what they read."""
+    geometry = GEOMETRY[layout.sampler.platform]
+    if layout.sampler.platform == "cpu" and not layout.long_prompts:
+        return replace(geometry, decode_tile=2, pages_per_row=2)
+    return geometry
 
 
 class Prefill(NamedTuple):
@@ -108,7 +118,8 @@ class Batcher:
         self, spans: list[Span], bounds: list[int], length: int, tile: int, window: int | None
     ) -> PageList:
         """Span i has the rows bounds[i] to bounds[i + 1]."""
-        tiles, per_step, size = length // tile, self.geometry.pages_per_step, self.page_size
+        tiles, size = length // tile, self.page_size
+        per_step = min(self.geometry.pages_per_step, self.geometry.pages_per_row * tile)
         pages: list[int] = []
         pieces = []  # (tile, lo, hi, depth less place in `pages`, pages) of each span in each tile
         for span, lo, hi in zip(spans, bounds, bounds[1:], strict=False):
@@ -127,9 +138,8 @@ class Batcher:
         entries = np.zeros((4, (-(-most * self.max_pages // per_step) + tiles) * per_step), np.int32)
         counts = np.bincount(owners, minlength=tiles)
         first = np.append(0, np.cumsum(-(-counts // per_step))).astype(np.int32)
-        entries[:, (first[:-1] * per_step - np.cumsum(counts) + counts)[owners] + np.arange(len(owners))] = (
-            listed
-        )
+        padding = first[:-1] * per_step - (np.cumsum(counts) - counts)  # unused entries before each tile's
+        entries[:, padding[owners] + np.arange(len(owners))] = listed
         return PageList(first, *entries.reshape(4, -1, per_step))
 
 

@@ -16,7 +16,7 @@ from jaxrl.layout import PAGE_SIZE, Layout
 from jaxrl.models.decoder import Params
 from jaxrl.models.families import Architecture
 from jaxrl.profile import phase
-from jaxrl.sampler.batches import GEOMETRY, Batcher
+from jaxrl.sampler.batches import Batcher, geometry_of
 from jaxrl.sampler.device import Pools, programs
 from jaxrl.sampler.pages import SCRATCH, Pages
 from jaxrl.sampler.request import Request
@@ -40,7 +40,7 @@ class Sampler:
     def __init__(self, arch: Architecture, layout: Layout, to_text: Callable[[Ids], str]) -> None:
         self.arch, self.layout, self.to_text = arch, layout, to_text
         self.on = on = layout.sampler
-        self.programs, self.geometry = programs(arch, on), GEOMETRY[on.platform]
+        self.programs, self.geometry = programs(arch, on), geometry_of(layout)
         self.page_size = PAGE_SIZE[on.platform]
         hosts = [[device.process_index for device in replica.flat] for replica in on.mesh.devices]
         self.owners = [processes[0] for processes in hosts]

@@ -34,6 +34,7 @@ def one_at_a_time(q, pool, spans, window):
     ("path", "phase", "rows", "heads", "dtype"),
     [
         ("xla", "decode", 32, Heads(4, 2, 16), "float32"),
+        ("xla", "decode", 16, Heads(4, 2, 16), "float32"),  # in tiles of two rows
         ("xla", "decode", 4, Heads(4, 1, 16, 37), "bfloat16"),
         ("xla", "prefill", 256, Heads(2, 2, 16, 37), "float32"),
         ("pallas", "decode", 32, Heads(8, 4, 64), "float32"),  # with tiles that hold no sequence
@@ -48,6 +49,8 @@ def test_writes_then_matches_each_sequence_alone(place, path, phase, rows, heads
     answers = [rng.integers(60, 60 + 3 * page, n).tolist() for n in (5, 6)]
     sequences = forked_sequences([3 * page + 5, page], answers, page)[:rows]
     geometry = NARROW if path == "pallas" and heads.window else GEOMETRY[platform]
+    if rows == 16:
+        geometry = dataclasses.replace(geometry, decode_tile=2, pages_per_row=2)
     batcher = Batcher(geometry, (heads.window,), page, 11, max(len(s.table) for s in sequences))
     if phase == "decode":
         spans = [Span(s, s.length - 1, s.length) for s in sequences]
