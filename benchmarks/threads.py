@@ -12,8 +12,8 @@ from jaxrl.episodes import Draw, Problem
 from jaxrl.layout import Workload, choose_layout
 from jaxrl.rollouts.rollout import Rollout
 from jaxrl.sampler.request import Sampling
+from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
-from jaxrl.training.origin import open_model
 
 THREADS, TOKENS, AFTER, REPEATS = 4, 100, 1, 5  # one token after the join makes it prefill
 PROMPT = "Give four separate, detailed arguments for keeping a diary."

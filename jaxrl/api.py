@@ -33,19 +33,19 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl."""
         from jaxrl.reporting.journal import read_metrics
-        from jaxrl.training.folder import last_stage
+        from jaxrl.storage.folder import last_stage
 
         return read_metrics(last_stage(self).path)
 
     @property
     def recipe(self) -> Recipe:
-        from jaxrl.training.folder import last_stage
+        from jaxrl.storage.folder import last_stage
 
         return last_stage(self).recipe()
 
     def _repr_html_(self) -> str:
         from jaxrl.reporting.pages import overview
-        from jaxrl.training.folder import records
+        from jaxrl.storage.folder import records
 
         return overview(records(self))
 
@@ -120,8 +120,8 @@ def serve(
 
 def export(run: PathLike, folder: PathLike, *, dtype: str = "float32", adapter: bool = False) -> Path:
     """Write a run's newest checkpoint as a folder that transformers loads, or its LoRA `adapter` for PEFT."""
-    from jaxrl.training.export import export_run
-    from jaxrl.training.folder import last_stage
+    from jaxrl.storage.export import export_run
+    from jaxrl.storage.folder import last_stage
 
     if "://" in os.fspath(folder):
         raise JaxrlError(f"An export goes to a folder on this machine, not to {folder}.")
@@ -134,7 +134,7 @@ def report(*runs: PathLike, file: PathLike | None = None) -> Path:
     """Write one self-contained page on the runs, by default report.html in the current folder."""
     from jaxrl import files
     from jaxrl.reporting import pages
-    from jaxrl.training.folder import records
+    from jaxrl.storage.folder import records
 
     target = to_path(file or "report.html")
     if not runs:
@@ -162,7 +162,7 @@ def fit(
     """
     from jaxrl import files
     from jaxrl.reporting import charts, pages
-    from jaxrl.training.folder import records
+    from jaxrl.storage.folder import records
 
     if not runs or not (to is None or 0 < to < math.inf):
         raise JaxrlError("Name at least one run's folder, and a positive compute to extrapolate to.")

@@ -24,10 +24,10 @@ from jaxrl.sampler.batches import Batcher, geometry_of
 from jaxrl.sampler.device import Programs
 from jaxrl.sampler.engine import decode_rows
 from jaxrl.schedules import Schedules
+from jaxrl.storage.origin import open_model
 from jaxrl.training.cast import Cast, with_trained_parts
 from jaxrl.training.columns import Columns, episode_tables
 from jaxrl.training.optimizer import moments
-from jaxrl.training.origin import open_model
 from jaxrl.training.passes import Passes
 from jaxrl.trie import pack
 

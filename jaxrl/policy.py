@@ -24,8 +24,8 @@ from jaxrl.rollouts.programs import single_turn
 from jaxrl.rollouts.rollout import checked_ids
 from jaxrl.rollouts.threads import Threads
 from jaxrl.sampler.request import Sampling
+from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
-from jaxrl.training.origin import open_model
 
 
 @dataclasses.dataclass(frozen=True)

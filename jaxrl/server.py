@@ -19,8 +19,8 @@ from jaxrl.models.decoder import in_compute_dtype
 from jaxrl.sampler.request import Request
 from jaxrl.serving.app import Listener, is_loopback, make_app
 from jaxrl.serving.protocol import Backend, Job, Progress, Refusal
+from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
-from jaxrl.training.origin import open_model
 
 _MOST_WAITING = 4096
 _CLIENTS, _CPU_TOKENS = 256, 256  # what the pool is sized for; a CPU shares its memory with other programs

@@ -8,8 +8,8 @@ from jaxrl.config.load import Stages, load_plan, sampling_recipe
 from jaxrl.config.schema import Recipe
 from jaxrl.data.examples import COMPLETION
 from jaxrl.errors import JaxrlError
+from jaxrl.storage.folder import RunFolder, StagedFolder
 from jaxrl.traces.sample import sample
-from jaxrl.training.folder import RunFolder, StagedFolder
 from jaxrl.training.job import check_job
 
 log = logging.getLogger("jaxrl")

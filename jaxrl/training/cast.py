@@ -15,10 +15,10 @@ from jaxrl.models import decoder
 from jaxrl.models.decoder import Params, in_compute_dtype, trained
 from jaxrl.models.families import SCORERS, Adapters
 from jaxrl.models.weights import random_weights
-from jaxrl.training.checkpoints import Saver, restore_arrays
-from jaxrl.training.folder import FORMAT, RunFolder
+from jaxrl.storage.checkpoints import Saver, restore_arrays
+from jaxrl.storage.folder import FORMAT, RunFolder
+from jaxrl.storage.origin import Origin, open_model
 from jaxrl.training.learner import Learner, Weights
-from jaxrl.training.origin import Origin, open_model
 
 
 def fitted(origin: Origin, recipe: Recipe, tokens: Collection[str], scalar: bool, training: bool) -> Origin:

@@ -17,15 +17,15 @@ from jaxrl.errors import JaxrlError, if_out_of_memory
 from jaxrl.layout import choose_layout
 from jaxrl.plugins import Stateful
 from jaxrl.reporting.journal import import_wandb, read_metrics
+from jaxrl.storage.checkpoints import restore_state
+from jaxrl.storage.folder import FORMAT, RunFolder, last_stage
+from jaxrl.storage.origin import open_model, open_run
 from jaxrl.training.actor import Actor
 from jaxrl.training.cast import Cast
-from jaxrl.training.checkpoints import restore_state
 from jaxrl.training.feed import Feed
-from jaxrl.training.folder import FORMAT, RunFolder, last_stage
-from jaxrl.training.judges import open_scorer
 from jaxrl.training.learner import Learner, Weights
 from jaxrl.training.ledger import Ledger
-from jaxrl.training.origin import open_model, open_run
+from jaxrl.training.model_rewards import open_scorer
 from jaxrl.training.task import Task
 
 

@@ -13,7 +13,7 @@ from jaxrl.profile import profiled
 from jaxrl.reporting.reporter import Reporter
 from jaxrl.reporting.statistics import rollout_metrics
 from jaxrl.rollouts.driver import Interrupted
-from jaxrl.training.checkpoints import Saver
+from jaxrl.storage.checkpoints import Saver
 from jaxrl.training.interrupts import StopRequest
 from jaxrl.training.job import Job
 

@@ -36,11 +36,11 @@ from jaxrl.rollouts.steering import refuse_clashes
 from jaxrl.rollouts.threads import refuse_threads
 from jaxrl.sampler.request import Sampling
 from jaxrl.schedules import Schedules
+from jaxrl.storage.origin import Origin, open_model
 from jaxrl.training.actor import Actor
 from jaxrl.training.cast import fitted
-from jaxrl.training.judges import open_scorer
+from jaxrl.training.model_rewards import open_scorer
 from jaxrl.training.optimizer import moments
-from jaxrl.training.origin import Origin, open_model
 
 log = logging.getLogger("jaxrl")
 

@@ -21,8 +21,8 @@ from runs import (
 
 import jaxrl
 from jaxrl import JaxrlError
-from jaxrl.training.checkpoints import restore_state
-from jaxrl.training.folder import RunFolder
+from jaxrl.storage.checkpoints import restore_state
+from jaxrl.storage.folder import RunFolder
 
 
 @pytest.fixture(scope="module")

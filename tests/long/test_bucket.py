@@ -20,8 +20,8 @@ OUT = f"gs://{NAME}/run"
 # One process does all that follows the crash, since starting one costs more than any of it.
 AFTER_THE_CRASH = f"""
 import contextlib, json, numpy, tensorstore, jaxrl
-from jaxrl.training.checkpoints import Saver, saved_steps
-from jaxrl.training.folder import RunFolder
+from jaxrl.storage.checkpoints import Saver, saved_steps
+from jaxrl.storage.folder import RunFolder
 
 def refusal(out):
     try:

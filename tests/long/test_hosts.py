@@ -12,7 +12,7 @@ from runs import PLUGINS, assert_same_run, course, finish, recipe, start, weight
 
 import jaxrl
 from jaxrl.data.selectors import Shuffle
-from jaxrl.training.folder import RunFolder
+from jaxrl.storage.folder import RunFolder
 
 
 def launch(*arguments, second=(), both=(), **trouble):

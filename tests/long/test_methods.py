@@ -16,7 +16,7 @@ import jaxrl
 from jaxrl import JaxrlError
 from jaxrl.config.load import load_recipe
 from jaxrl.config.presets import PRESETS, TAUGHT
-from jaxrl.training.checkpoints import restore_state
+from jaxrl.storage.checkpoints import restore_state
 from jaxrl.training.job import open_job
 
 ROWS = [
@@ -58,7 +58,7 @@ def assert_resumes(settings, tmp_path):
     jaxrl.train(settings, out=second, quiet=True)
     assert course(second) == course(first) and run.metrics[-1]["grad_norm"] > 0
     states = [
-        restore_state(jaxrl.training.folder.RunFolder(out).checkpoints / "2/state") for out in (first, second)
+        restore_state(jaxrl.storage.folder.RunFolder(out).checkpoints / "2/state") for out in (first, second)
     ]
     assert states[0] == states[1]
     return run

@@ -14,7 +14,7 @@ from jaxrl.models import weights as weight_files
 from jaxrl.models.decoder import EMBEDDING, HEAD
 from jaxrl.models.folder import describe, locate
 from jaxrl.models.weights import load_weights, random_weights, write_weights
-from jaxrl.training.export import surviving_share
+from jaxrl.storage.export import surviving_share
 
 NORM = "model.norm.weight"
 

@@ -18,9 +18,9 @@ from jaxrl.layout.chips import Machine
 from jaxrl.mesh import Placement, make_mesh
 from jaxrl.sampler.request import Request, Sampling
 from jaxrl.sampler.transfer import transfer
+from jaxrl.storage.checkpoints import restore_arrays
+from jaxrl.storage.folder import RunFolder
 from jaxrl.training import passes
-from jaxrl.training.checkpoints import restore_arrays
-from jaxrl.training.folder import RunFolder
 
 STEPS, PROMPTS = 6, 2
 SPLIT = {"devices": 6, "tensor": 2, "rows": 3}

@@ -13,7 +13,7 @@ from jaxrl.models.decoder import EMBEDDING, HEAD
 from jaxrl.models.folder import describe
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollouts.grammar import block_text
-from jaxrl.training.origin import open_model
+from jaxrl.storage.origin import open_model
 from jaxrl.training.task import Task
 
 

@@ -15,8 +15,8 @@ from jaxrl.models.folder import Description, describe, locate
 from jaxrl.models.lora import merged
 from jaxrl.models.vocabulary import add_tokens
 from jaxrl.models.weights import load_weights, random_weights
-from jaxrl.training.checkpoints import restore_arrays
-from jaxrl.training.folder import RunFolder, last_stage
+from jaxrl.storage.checkpoints import restore_arrays
+from jaxrl.storage.folder import RunFolder, last_stage
 
 
 @dataclass(frozen=True)

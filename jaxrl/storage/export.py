@@ -16,8 +16,8 @@ from jaxrl.models.lora import write_adapter
 from jaxrl.models.weights import write_weights
 from jaxrl.plugins import resolve
 from jaxrl.rollouts.programs import PROGRAMS
-from jaxrl.training.folder import RunFolder, last_stage
-from jaxrl.training.origin import open_model, open_run
+from jaxrl.storage.folder import RunFolder, last_stage
+from jaxrl.storage.origin import open_model, open_run
 
 log = logging.getLogger("jaxrl")
 

@@ -24,8 +24,8 @@ from jaxrl.rewards.builtin import Completion, text_of
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollouts.programs import single_turn
 from jaxrl.sampler.request import Sampling
+from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
-from jaxrl.training.origin import open_model
 from jaxrl.training.passes import passes
 from jaxrl.trie import pack
 

@@ -27,7 +27,7 @@ from jaxrl.errors import JaxrlError
 from jaxrl.models.families import Adapters
 from jaxrl.models.folder import Description, describe
 from jaxrl.reporting.pages import Record
-from jaxrl.training.checkpoints import saved_steps
+from jaxrl.storage.checkpoints import saved_steps
 
 FORMAT = 1
 _SHARING_SECONDS = 5

@@ -1,0 +1,1 @@
+"""Runs on disk: their folders, checkpoints and exports, and opening any of them as a model."""
