@@ -1,4 +1,5 @@
 # Llama-3.1-70B on competition maths, for a v5p-128 (64 chips). The model is gated. Set `out` to a bucket.
+# Its 141 GB do not fit a host's 100 GB disk, so launch it with --env HF_HOME=/dev/shm/hf.
 model: meta-llama/Llama-3.1-70B-Instruct
 out: runs/llama-3.1-70b-v5p-128
 steps: 500

@@ -22,18 +22,39 @@ def resource_name(text: str) -> str:
     return text
 
 
+def variable(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", text, re.ASCII):
+        raise argparse.ArgumentTypeError("expected the name of a variable")
+    return text
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("expected NAME=VALUE")
+    return variable(name), value
+
+
 def new_parser(description: str | None, read_slice: Callable[[str], Slice]) -> argparse.ArgumentParser:
     parser = arguments.new_parser(description)
     parser.add_argument("--name", type=resource_name, required=True, help="the job's name in the cloud")
     parser.add_argument("--tpu", type=read_slice, required=True, help="a slice, such as v6e-64")
     parser.add_argument("--spot", action="store_true", help="use capacity that can be preempted")
+    parser.add_argument("--env", type=assignment, action="append", default=[], help="NAME=VALUE for the job")
+    parser.add_argument("--token", type=variable, action="append", default=[], help="another secret's name")
     return parser
 
 
 def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    if any(tokens.redact(word) != word for word in sys.argv[1:]):
-        parser.error("an argument holds a token; tokens travel in the environment")
+    def refuse_tokens() -> None:
+        if any(tokens.redact(word) != word for word in sys.argv[1:]):
+            parser.error("an argument holds a token; tokens travel in the environment")
+
+    refuse_tokens()  # before a parser's error could repeat one
     options = arguments.parse(parser)
+    tokens.NAMES += [name for name in dict.fromkeys(options.token) if name not in tokens.NAMES]
+    refuse_tokens()
+    options.env = {"JAXRL_COORDINATOR": "auto", "PYTHONUNBUFFERED": "1"} | dict(options.env)
     outs = [word for word in options.job if word.startswith("out=")]
     if options.job[0] == "train" and not (outs and outs[-1].startswith("out=gs://")):
         parser.error("add out=gs://BUCKET/FOLDER after the recipe: a host's own disk goes with the host")

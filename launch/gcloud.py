@@ -4,9 +4,12 @@ import argparse
 import getpass
 import hashlib
 import json
+import os
+import shutil
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from checkout import ROOT
@@ -34,6 +37,14 @@ def call(command: list[str]) -> str:
     if done.returncode:
         raise GcloudError(f"{' '.join(command[:5])} failed:\n{(done.stdout + done.stderr).strip()}")
     return done.stdout
+
+
+def leave_out_foreign_agent() -> None:
+    """gcloud refuses to reach several hosts if an ssh-agent holds keys but not its own. With none it reads the file."""
+    key = Path.home() / ".ssh" / "google_compute_engine.pub"
+    held = run(["ssh-add", "-L"]).stdout if shutil.which("ssh-add") else ""
+    if not (key.exists() and " ".join(key.read_text().split()[:2]) in held):
+        os.environ.pop("SSH_AUTH_SOCK", None)
 
 
 class QueuedResource:

@@ -20,12 +20,14 @@ def container(options: argparse.Namespace) -> dict[str, Any]:
         {"name": name, "valueFrom": {"secretKeyRef": {"name": options.secret, "key": name, "optional": True}}}
         for name in tokens.NAMES
     ]
+    # Kubernetes expands $(NAME) in arguments and values, and reads $$ as $.
+    variables = [{"name": name, "value": value.replace("$", "$$")} for name, value in options.env.items()]
     return {
         "name": "jaxrl",
         "image": options.image,
-        # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
         "args": [word.replace("$", "$$") for word in options.job],
-        "env": [{"name": "JAXRL_COORDINATOR", "value": "auto"}, *secrets],
+        "env": [*variables, *secrets],
+        "volumeMounts": [{"name": "memory", "mountPath": "/dev/shm"}],
         # The TPU runtime's ports, and JAX's coordinator.
         "ports": [{"containerPort": port} for port in (8471, 8080, 8482)],
         "resources": {"limits": {"google.com/tpu": str(min(options.tpu.chips, CHIPS_PER_NODE))}},
@@ -36,8 +38,7 @@ def pod(options: argparse.Namespace) -> dict[str, Any]:
     spec: dict[str, Any] = {
         "restartPolicy": "Never",
         "terminationGracePeriodSeconds": options.grace,
-        "hostNetwork": True,
-        "dnsPolicy": "ClusterFirstWithHostNet",
+        # Not on the host's network, where a pod would act as the node and not as this account.
         "serviceAccountName": options.service_account,
         "nodeSelector": {
             "cloud.google.com/gke-tpu-accelerator": options.tpu.generation.gke_accelerator,
@@ -45,6 +46,7 @@ def pod(options: argparse.Namespace) -> dict[str, Any]:
             **dict(options.selector),
         },
         "containers": [container(options)],
+        "volumes": [{"name": "memory", "emptyDir": {"medium": "Memory"}}],
     }
     if options.spot:
         spec["nodeSelector"]["cloud.google.com/gke-spot"] = "true"

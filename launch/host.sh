@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs on each TPU VM: host.sh start | poll | stop SECONDS
-# The job's folder holds source/, and `arguments` and `tokens` as NUL-separated lists.
+# The job's folder holds source/, and `arguments` and `tokens` (the job's variables) as NUL-separated lists.
 # gcloud repeats a command whose connection drops, so each is safe to run twice.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
@@ -18,7 +18,7 @@ supervise() {
   (
     echo "$BASHPID" >pid
     cd source
-    export JAXRL_COORDINATOR=auto PYTHONUNBUFFERED=1 "${tokens[@]}"
+    export "${tokens[@]}"
     exec .venv/bin/jaxrl "${arguments[@]}" 9>&-
   ) || status=$?
   echo "jaxrl exited with $status"

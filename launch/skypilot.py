@@ -29,7 +29,7 @@ def task(options: argparse.Namespace, workdir: Path) -> str:
             "use_spot": options.spot,
             "job_recovery": {"max_restarts_on_errors": 0, "recover_on_exit_codes": [143]},
         },
-        "envs": {"JAXRL_COORDINATOR": "auto", "PYTHONUNBUFFERED": "1"},
+        "envs": options.env,
         "secrets": dict.fromkeys(tokens.present()),
         "setup": shlex.join(["bash", "launch/install.sh", checkout.extras(options.extra)]),
         "run": shlex.join(["exec", ".venv/bin/jaxrl", *options.job]),

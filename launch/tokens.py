@@ -2,7 +2,7 @@
 
 import os
 
-NAMES = ("HF_TOKEN", "WANDB_API_KEY")
+NAMES = ["HF_TOKEN", "WANDB_API_KEY"]  # --token adds to them
 
 
 def present() -> dict[str, str]:

@@ -14,7 +14,7 @@ import cloud
 import tokens
 from arguments import non_negative
 from cloud import LaunchError, say
-from gcloud import PATIENCE, GcloudError, QueuedResource, call, digest, node_of
+from gcloud import PATIENCE, GcloudError, QueuedResource, call, digest, leave_out_foreign_agent, node_of
 from slices import vm_slice
 from workers import ARCHIVE, Workers, pack
 
@@ -168,8 +168,8 @@ def describe(launch: Launch, files: list[Path]) -> None:
     print(f"# Request the slice and wait until it is ACTIVE.\n{shlex.join(resource.create_command())}")
     print(f"# {ARCHIVE}: {len(files)} files, the arguments and {', '.join(tokens.present()) or 'no tokens'}.")
     print(*map(shlex.join, workers.install_commands()), sep="\n")
-    job = shlex.join(launch.options.job).replace("\n", "\n# ")
-    print(f"# On every host: JAXRL_COORDINATOR=auto jaxrl {job}")
+    variables = (f"{name}={value}" for name, value in launch.options.env.items())
+    print("# On every host:", shlex.join([*variables, "jaxrl", *launch.options.job]).replace("\n", "\n# "))
     print(shlex.join(workers.start_command()))
     print(f"# Follow the job, restarting at most {launch.options.max_restarts} times after a preemption.")
     print(shlex.join(workers.poll_command()))
@@ -201,6 +201,7 @@ def main() -> int:
     if options.dry_run:
         describe(Launch(options, Path(ARCHIVE)), files)
         return 0
+    leave_out_foreign_agent()
     # Losing the launcher leaves the job alone, but the local copy of the tokens must still go.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
@@ -208,7 +209,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         launch = Launch(options, Path(folder, ARCHIVE))
         # Packed once, so that a restart runs the same code whatever happens to the checkout.
-        pack(launch.workers.archive, files, options.job)
+        pack(launch.workers.archive, files, options.job, options.env)
         try:
             status = supervise(launch)
             launch.release()

@@ -16,9 +16,10 @@ SCRIPTS = "jaxrl-job/source/launch"
 STATE = re.compile(r"<jaxrl-host ([a-z0-9 ]+)>\n")
 
 
-def pack(archive: Path, files: list[Path], job: list[str]) -> None:
+def pack(archive: Path, files: list[Path], job: list[str], env: dict[str, str]) -> None:
     """Arguments and tokens travel as files, so no shell reads them and no command line shows them."""
-    lists = {"arguments": job, "tokens": [f"{name}={value}" for name, value in tokens.present().items()]}
+    variables = [f"{name}={value}" for name, value in (env | tokens.present()).items()]
+    lists = {"arguments": job, "tokens": variables}
     contents = {name: b"".join(os.fsencode(word) + b"\0" for word in words) for name, words in lists.items()}
     contents["digest"] = digest(*job).encode()
     archive.touch(mode=0o600)

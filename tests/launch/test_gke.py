@@ -65,7 +65,7 @@ def test_arguments_survive_expansion_and_tokens_are_references(sandbox):
         for word in container["args"]
     ]
     assert expanded == list(sandbox.job)
-    coordinator, *secrets = container["env"]
+    coordinator, _, *secrets = container["env"]
     assert coordinator == {"name": "JAXRL_COORDINATOR", "value": "auto"}
     assert [secret["valueFrom"]["secretKeyRef"]["key"] for secret in secrets] == list(sandbox.tokens)
     assert "command" not in container  # it would replace the image's entry point, which forwards SIGTERM
@@ -77,3 +77,11 @@ def test_kubectl_gets_what_the_dry_run_shows(sandbox):
     (arguments,), manifest = sandbox.calls(), (sandbox.cloud / "input").read_text()
     assert (arguments, json.loads(manifest)) == (["--namespace=rl", "create", "--filename=-"], shown)
     assert "BILLED" in done.stderr
+
+
+def test_pods_act_as_their_service_account_and_get_further_variables(sandbox):
+    options = "--service-account=writer", "--env=HF_HOME=/dev/shm/$(x)", "--token=OPENAI_API_KEY"
+    pod = job_of(dry_run(sandbox, "--tpu=v6e-16", *options))["template"]["spec"]
+    assert pod["serviceAccountName"] == "writer" and not pod.get("hostNetwork")
+    variables = {entry["name"]: entry.get("value", "secret") for entry in pod["containers"][0]["env"]}
+    assert (variables["HF_HOME"], variables["OPENAI_API_KEY"]) == ("/dev/shm/$$(x)", "secret")

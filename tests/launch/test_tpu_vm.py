@@ -163,3 +163,24 @@ def test_a_dry_run_prints_the_commands_and_calls_nothing(sandbox, tpu, kind, run
     assert f"--accelerator-type={kind} --runtime-version={runtime} --reserved" in done.stdout
     assert all(line.startswith(("# ", "gcloud ")) for line in done.stdout.splitlines())
     assert (done.returncode, sandbox.calls()) == (0, [])
+
+
+def test_only_variables_that_are_named_reach_the_hosts(sandbox):
+    sandbox.env |= {"OPENAI_API_KEY": "sk-wanted", "OTHER_KEY": "unwanted"}
+    done = run(sandbox, "succeed", "--token=OPENAI_API_KEY", "--env=HF_HOME=/dev/shm/a b")
+    (seen,) = sandbox.records("started-1")
+    assert (seen["env"]["OPENAI_API_KEY"], seen["env"]["HF_HOME"]) == ("sk-wanted", "/dev/shm/a b")
+    assert "OTHER_KEY" not in seen["env"]
+    assert "sk-wanted" not in done.stdout + done.stderr + str(sandbox.calls())
+
+
+@pytest.mark.parametrize(("held", "kept"), [("ssh-rsa OURS me", True), ("ssh-rsa OTHER me", False)])
+def test_gcloud_sees_an_ssh_agent_only_if_that_holds_its_key(sandbox, held, kept):
+    folder = sandbox.cloud / "home" / ".ssh"
+    folder.mkdir()
+    (folder / "google_compute_engine.pub").write_text("ssh-rsa OURS someone\n")
+    for name, line in {"ssh-add": f"echo {held}", "gcloud": 'echo "agent=$SSH_AUTH_SOCK."; exit 1'}.items():
+        (folder / name).write_text(f"#!{sandbox.env['PATH']}/bash\n{line}\n")
+        (folder / name).chmod(0o755)
+    sandbox.env |= {"PATH": f"{folder}:{sandbox.env['PATH']}", "SSH_AUTH_SOCK": "a-name"}
+    assert f"agent={'a-name' * kept}." in run(sandbox, "succeed").stderr
