@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import itertools
 import json
-import os
 import random
 import statistics
 import subprocess
@@ -19,6 +18,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from apart import apart
 from workloads import MODEL
 
 TURNS, GROUP, PREAMBLE, STEPS = 8, 4, 500, 2
@@ -162,22 +162,22 @@ def trie(folder: Path) -> None:
     )
 
 
-def run_jaxrl(folder: Path) -> list[float]:
+def run_jaxrl(folder: str) -> list[float]:
     import jaxrl
 
-    lines = jaxrl.train(recipe(folder, "step"), quiet=True).metrics
+    lines = jaxrl.train(recipe(Path(folder), "step"), quiet=True).metrics
     assert all(line["agent/calls"] == TURNS - 1 for line in lines)
     return [line["time/step"] for line in lines[1:]]
 
 
-def run_trl(folder: Path) -> list[float]:
+def run_trl(folder: str) -> list[float]:
     import trl
     from datasets import Dataset
     from transformers import TrainerCallback
 
     marks, calls = [], []
     config = trl.GRPOConfig(
-        str(folder / "trl"),
+        f"{folder}/trl",
         max_steps=STEPS,
         model_init_kwargs={"dtype": "float32"},
         use_cpu=True,
@@ -197,8 +197,8 @@ def run_trl(folder: Path) -> list[float]:
         return reward(completions=completions)
 
     timer = type("Timer", (TrainerCallback,), {"on_step_end": lambda *_, **__: marks.append(time.time())})
-    rows = Dataset.from_list(list(map(json.loads, (folder / "prompts.jsonl").read_text().splitlines())))
-    trl.GRPOTrainer(str(folder), counted, config, rows, tools=[look_up], callbacks=[timer]).train()
+    rows = Dataset.from_list(list(map(json.loads, Path(folder, "prompts.jsonl").read_text().splitlines())))
+    trl.GRPOTrainer(folder, counted, config, rows, tools=[look_up], callbacks=[timer]).train()
     assert set(calls) == {TURNS - 1}, calls
     return np.diff(marks).tolist()
 
@@ -209,12 +209,7 @@ def main() -> None:
     parser.add_argument(
         "--trl", metavar="PYTHON", help="an interpreter that has TRL; `trie` and `step` need it"
     )
-    parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.only:
-        system, folder = arguments.only
-        print(json.dumps({"jaxrl": run_jaxrl, "trl": run_trl}[system](Path(folder))))
-        return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if "delays" in arguments.parts:
@@ -222,17 +217,13 @@ def main() -> None:
         if {"trie", "step"} & {*arguments.parts}:
             code = "from trl.chat_template_utils import qwen3_chat_template as t; print(t, end='')"
             write_model(folder, subprocess.check_output([arguments.trl, "-c", code], text=True))
-        for system, python in [("jaxrl", sys.executable), ("trl", arguments.trl)] * (
-            "step" in arguments.parts
-        ):
-            output = subprocess.check_output(
-                [python, __file__, "--only", system, scratch], env=os.environ | {"TQDM_DISABLE": "1"}
-            )
-            print(
-                f"{system}: steps of",
-                *(f"{x:.1f} s" for x in json.loads(output.splitlines()[-1])),
-                flush=True,
-            )
+        if "step" in arguments.parts:
+            for system, python, run in [
+                ("jaxrl", sys.executable, run_jaxrl),
+                ("trl", arguments.trl, run_trl),
+            ]:
+                seconds, _ = apart(python, run, scratch)
+                print(f"{system}: steps of", *(f"{x:.1f} s" for x in seconds), flush=True)
         if "trie" in arguments.parts:
             trie(folder)
 

@@ -7,14 +7,13 @@ import argparse
 import itertools
 import json
 import random
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+from apart import apart
 from workloads import MODEL, reward, word_problem
 
 STEPS = 3
@@ -33,20 +32,7 @@ def rows(method: str) -> list[dict]:
         return [{"role": role, "content": " ".join(word_problem(rng) for _ in range(problems))}]
 
     if method == "sft":
-        sizes = [
-            (1, 1),
-            (1, 2),
-            (2, 1),
-            (1, 3),
-            (3, 2),
-            (1, 5),
-            (4, 2),
-            (2, 5),
-            (1, 8),
-            (6, 4),
-            (3, 9),
-            (4, 10),
-        ]
+        sizes = zip((1, 1, 2, 1, 3, 1, 4, 2, 1, 6, 3, 4), (1, 2, 1, 3, 2, 5, 2, 5, 8, 4, 9, 10), strict=True)
         return [{"prompt": message("user", p), "completion": message("assistant", a)} for p, a in sizes]
     return [
         {
@@ -102,16 +88,11 @@ def run_trl(method: str, folder: str, micro_batch: int, **options: object) -> li
 
 
 def measure(python: str, system: str, method: str, options: dict) -> dict:
-    done = subprocess.run(
-        [python, __file__, "--only", system, method, json.dumps(options)], capture_output=True, text=True
-    )
-    if done.returncode:
-        sys.exit(done.stderr[-2000:])
-    result = json.loads(done.stdout.splitlines()[-1])
-    seconds = result["seconds"]
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, peak = apart(python, {"jaxrl": run_jaxrl, "trl": run_trl}[system], method, folder, **options)
     spread = f"{statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
-    print(f"{method:<4} {system:<5} {spread}, {result['peak']:.2f} GB {options or ''}", flush=True)
-    return result | {"seconds": statistics.median(seconds)}
+    print(f"{method:<4} {system:<5} {spread}, {peak:.2f} GB {options or ''}", flush=True)
+    return {"seconds": statistics.median(seconds), "peak": peak}
 
 
 def main() -> None:
@@ -119,16 +100,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=["sft", "dpo", "lora"])
     parser.add_argument("--trl", metavar="PYTHON", help="an interpreter that has TRL")
     parser.add_argument("--lora-model", default=MODEL)
-    parser.add_argument("--only", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.only:
-        system, method, options = arguments.only
-        with tempfile.TemporaryDirectory() as folder:
-            seconds = {"jaxrl": run_jaxrl, "trl": run_trl}[system](method, folder, **json.loads(options))
-        print(
-            json.dumps({"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6})
-        )
-        return
     for part in arguments.parts:
         if part == "lora":
             model = {"model": arguments.lora_model}

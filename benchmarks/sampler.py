@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from apart import apart
 from workloads import Workload, prepare
 
 BATCHES, PROMPT, NEW, REPEATS = (1, 16, 64), 32, 64, 2
@@ -40,14 +41,14 @@ def timed(generate: Callable[[list[list[int]], int], object], warm_up: int) -> l
     return rates
 
 
-def run_jaxrl(model: Path) -> list[float]:
+def run_jaxrl(model: str) -> list[float]:
     import jaxrl
 
     policy = jaxrl.load(model, dtype="float32")
     return timed(lambda prompts, tokens: policy.generate(prompts, max_tokens=tokens), NEW)
 
 
-def run_transformers(model: Path) -> list[float]:
+def run_transformers(model: str) -> list[float]:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -99,20 +100,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--transformers", metavar="PYTHON", help="an interpreter that has PyTorch")
     parser.add_argument("--llama-cpp", metavar="PROGRAM", help="llama-batched-bench; needs the gguf package")
-    parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.only:
-        system, model = arguments.only
-        print(json.dumps({"jaxrl": run_jaxrl, "transformers": run_transformers}[system](Path(model))))
-        return
     with tempfile.TemporaryDirectory() as folder:
         prepare(Workload(), 1, Path(folder))
         model = Path(folder, "model")
-        rates = {
-            system: json.loads(subprocess.check_output([python, __file__, "--only", system, model]))
-            for system, python in [("jaxrl", sys.executable), ("transformers", arguments.transformers)]
-            if python
-        }
+        rates = {"jaxrl": apart(sys.executable, run_jaxrl, str(model))[0]}
+        if arguments.transformers:
+            rates["transformers"] = apart(arguments.transformers, run_transformers, str(model))[0]
         if arguments.llama_cpp:
             rates["llama.cpp"] = run_llama_cpp(model, arguments.llama_cpp)
     print(f"{'tokens/s at batch':<18}", *(f"{batch:6}" for batch in BATCHES))

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import resource
 import sys
 import tempfile
 import time
@@ -11,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from apart import peak_bytes
 from workloads import LEARNING_RATE, WORKLOADS, Workload, reward
 
 
@@ -39,9 +39,9 @@ class Clock:
 
     def finish(self) -> None:
         """The last batch's update would not be timed, so the process ends here."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = self.device_peak() or peak_bytes()
         result = {key: getattr(self, key) for key in ("marks", "lengths", "first_step")}
-        (self.folder / "result.json").write_text(json.dumps(result | {"peak": self.device_peak() or peak}))
+        (self.folder / "result.json").write_text(json.dumps(result | {"peak": peak}))
         os._exit(0)
 
     def rows(self) -> list[dict[str, str]]:
