@@ -34,14 +34,11 @@ def make_app(find: Callable[[Request], Backend | None], prefix: str = "", key: s
     app = FastAPI(openapi_url=None)
 
     def admitted(request: Request) -> Backend:
-        if key:
-            if not secrets.compare_digest(
-                request.headers.get("authorization", "").encode(), f"Bearer {key}".encode()
-            ):
-                raise Refusal("The API key is wrong or missing.", 401, code="invalid_api_key")
-        elif not is_loopback(
-            request.url.hostname or ""
-        ):  # a web page can point a name of its own at loopback
+        sent = request.headers.get("authorization", "").encode()
+        if key and not secrets.compare_digest(sent, f"Bearer {key}".encode()):
+            raise Refusal("The API key is wrong or missing.", 401, code="invalid_api_key")
+        # A web page can point a name of its own at loopback.
+        if not key and not is_loopback(request.url.hostname or ""):
             raise Refusal("Without an API key, the server answers only to localhost.", 403)
         if not (backend := find(request)):
             raise Refusal("Nothing is served at this address.", 404)
@@ -65,6 +62,13 @@ def make_app(find: Callable[[Request], Backend | None], prefix: str = "", key: s
     async def chat(request: Request) -> Response:
         return await _complete(request, admitted(request), ChatBody)
 
+    @app.post(f"{prefix}/v1/responses")
+    def responses() -> None:
+        raise Refusal(
+            "The Responses API is not served. Use chat completions: in the Agents SDK, OpenAIChatCompletionsModel.",
+            404,
+        )
+
     def refuse(_: Request, error: Exception) -> Response:
         if not isinstance(error, Refusal):
             error = Refusal(getattr(error, "detail", str(error)), getattr(error, "status_code", 400))
@@ -86,9 +90,8 @@ def _card(backend: Backend) -> dict[str, Any]:
 
 
 async def _read(request: Request, kind: type[Body]) -> Body:
-    if not request.headers.get("content-type", "").startswith(
-        "application/json"
-    ):  # which no plain form can send
+    # No plain form can send this type.
+    if not request.headers.get("content-type", "").startswith("application/json"):
         raise Refusal("The request must be application/json.", 415)
     data = bytearray()
     async for chunk in request.stream():

@@ -30,6 +30,11 @@ _NEUTRAL: dict[str, tuple] = {
     "echo": (False,),
     "best_of": (1,),
     "suffix": ("",),
+    # vLLM's, which clients of self-hosted models send.
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
 }
 
 
@@ -62,7 +67,8 @@ class Backend(abc.ABC):
         self.name, self.model, self.data, self.room = name, model, data, room
 
     def too_long(self, size: str) -> Refusal:
-        message = f"The prompt has {size}, and the context is {self.room} tokens."
+        # Clients such as LiteLLM know an overflow by OpenAI's opening words.
+        message = f"This model's maximum context length is {self.room} tokens, and the prompt has {size}."
         return Refusal(message, code="context_length_exceeded")
 
     def has_room(self, jobs: list[Job]) -> bool:
@@ -80,7 +86,7 @@ class Body(BaseModel):
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int | None = Field(None, ge=1, lt=2**31)
+    top_k: int = Field(0, ge=-1, lt=2**31)  # below 1 is off
     n: int = Field(1, ge=1, le=MOST_CHOICES)
     stop: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], OneOrMany] = Field(
         [], max_length=16
@@ -102,9 +108,8 @@ class Body(BaseModel):
                     f"{name}={value!r:.80} is not supported.", param=name, code="unsupported_parameter"
                 )
         temperature = self.temperature * (self.temperature > 1e-6 and self.top_p > 0)
-        sampling = Sampling(
-            temperature, self.top_k, self.top_p or 1, backend.model.stop_ids, tuple(self.stop)
-        )
+        top_k = self.top_k if self.top_k > 0 else None
+        sampling = Sampling(temperature, top_k, self.top_p or 1, backend.model.stop_ids, tuple(self.stop))
         seed = secrets.randbits(32) if self.seed is None else zlib.crc32(b"%d" % self.seed)
         jobs: list[Job] = []
         for context in self.contexts(backend):
@@ -168,6 +173,7 @@ class ChatBody(Body):
     tools: list[_Tool] = []
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}  # others could replace the template
 
     @property
     def offered(self) -> list[dict[str, Any]]:
@@ -182,7 +188,9 @@ class ChatBody(Body):
         if data.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": data.system})
         tools = {"tools": self.offered} if self.offered else {}
-        data = data.model_copy(update={"template_kwargs": data.template_kwargs | tools})
+        data = data.model_copy(
+            update={"template_kwargs": {**data.template_kwargs, **self.chat_template_kwargs, **tools}}
+        )
         return [Encoder(backend.model.tokenizer, data, backend.model.arch.vocab).ids(checked(messages))]
 
 

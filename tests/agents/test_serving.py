@@ -127,6 +127,8 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
         ),
         ({"n": 1000}, 400, None),
         ({"presence_penalty": 1}, 400, "unsupported_parameter"),
+        ({"extra_body": {"repetition_penalty": 1.1}}, 400, "unsupported_parameter"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": True}}}, 400, None),
         ({"extra_headers": {"Host": "rebound.invalid"}}, 403, None),
     ],
 )
@@ -138,6 +140,16 @@ def test_errors_have_openais_shape(client, changes, status, code):
         code,
         "invalid_request_error",
     )
+
+
+def test_other_clients_habits_are_understood_or_named(client):
+    request = {"model": "m", "messages": ASK, "max_tokens": 4, "seed": 1}
+    plain, same = (client.chat.completions.create(**request, extra_body=x) for x in ({}, {"top_k": -1}))
+    assert same.choices == plain.choices
+    with pytest.raises(openai.NotFoundError, match="OpenAIChatCompletionsModel"):
+        client.responses.create(model="m", input="Hello")
+    with pytest.raises(openai.BadRequestError, match="maximum context length is 900 tokens"):
+        client.completions.create(model="m", prompt=[5] * 900)
 
 
 def test_an_address_that_others_can_reach_needs_a_key(llama, monkeypatch):
