@@ -76,10 +76,10 @@ def evaluate(recipe: RecipeLike = None, /, **overrides: Any) -> dict[str, Any]:
     """Evaluate the recipe's `model` on `data.eval`. Given a run's folder, evaluate its newest checkpoint."""
     settings = _with_own_model(recipe, overrides)
     from jaxrl import cluster
-    from jaxrl.training.task import open_task
+    from jaxrl.training import evaluation
 
-    with cluster.together(), open_task(settings, "eval", settings.eval.samples) as (task, actor, params):
-        metrics = task.evaluate(actor, params)
+    with cluster.together(), evaluation.open_task(settings, "eval", settings.eval.samples) as opened:
+        metrics = evaluation.evaluate(*opened)
     return {"model": settings.model} | {key: None if math.isnan(x) else x for key, x in metrics.items()}
 
 

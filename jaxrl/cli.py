@@ -69,6 +69,10 @@ def generate(
     stop: Annotated[list[str] | None, typer.Option(help="A string that ends an answer. Repeatable.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     chat: Annotated[bool | None, typer.Option(help="Whether to apply the chat template.")] = None,
+    tool: Annotated[
+        list[str] | None, typer.Option(help="A tool, such as file.py:function. Repeatable.")
+    ] = None,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="Offer none of the run's tools.")] = False,
     seed: int = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -94,15 +98,13 @@ def generate(
             stop=stop or (),
             seed=seed,
             threads=threads,
+            tools=[] if no_tools else tool or None,
             watch=watch,
             **formatting,
         )
     if as_json:
-        print(
-            json.dumps(
-                {"prompt": prompt, "seconds": clock.seconds, "completions": list(map(asdict, completions))}
-            )
-        )
+        answers = list(map(asdict, completions))
+        print(json.dumps({"prompt": prompt, "seconds": clock.seconds, "completions": answers}))
     elif threads:
         for answer in completions:
             console.print(columns.render(answer.phases, console.width))

@@ -28,8 +28,6 @@ def if_out_of_memory(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, ValueError) as error:  # XLA's errors come as either of the last two
-        if not isinstance(error, MemoryError) and not re.search(
-            "RESOURCE_EXHAUSTED|Out of memory", str(error)
-        ):
+        if not (isinstance(error, MemoryError) or re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))):
             raise
         raise JaxrlError(f"The device ran out of memory while {doing}. {advice}") from error

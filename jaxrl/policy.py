@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl import distributed
+from jaxrl.agents.builtin import TOOLS
 from jaxrl.agents.programs import agent_program
 from jaxrl.config import schema
 from jaxrl.config.layers import validate
@@ -23,6 +24,7 @@ from jaxrl.rollouts.grammar import GRAMMARS
 from jaxrl.rollouts.programs import single_turn
 from jaxrl.rollouts.rollout import checked_ids
 from jaxrl.rollouts.threads import Threads
+from jaxrl.sampler.engine import power_of_two
 from jaxrl.sampler.request import Sampling
 from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
@@ -94,24 +96,21 @@ class Policy:
 
         Without a seed, each call draws anew. `formatting` takes `system`, `chat` and `template_kwargs`.
         With `threads`, the threads that the model opens decode at once. `watch` sees the first answer as it grows.
-        `tools` are run when the model calls them. By default they are the run's.
+        `tools` are run when the model calls them. By default they are the run's, if those are built in.
         """
         self._require(scalar=False)
         given = {"max_tokens": max_tokens, "top_k": top_k, "top_p": top_p, "stop": stop, "stop_ids": stop_ids}
         settings = validate(schema.Rollout, given | {"group_size": n, "temperature": temperature or 1}, {})
         data = validate(schema.Data, dict(self._data), formatting)
-        given_tools = {
-            "tools": self._agent.tools if tools is None else list(tools),
+        only_tools = {
             "environment": None,
             "function": None,
+            "tools": self._own_tools() if tools is None else list(tools),
         }
-        agent = schema.Agent.model_validate(dict(self._agent) | given_tools)
-        if agent.tools and threads:
-            raise JaxrlError("An answer can have tools or threads, but not both.")
-        program: Any = self._threads() if threads else single_turn
-        if agent.tools:
-            program = agent_program(agent, self.model, data)
-            data = program.data
+        agent = schema.Agent.model_validate(dict(self._agent) | only_tools)
+        writer: Any = self._threads() if threads else single_turn
+        program = agent_program(agent, self.model, data, writer) if agent.tools else writer
+        data = getattr(program, "data", data)
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], dict))
         problems = [
             self._problem(i, prompt, data) for i, prompt in enumerate([prompts] if single else prompts)
@@ -129,7 +128,7 @@ class Policy:
         )
         draws = [Draw(problem.index, problem, n, max_tokens) for problem in problems]
         longest = max(len(problem.ids) for problem in problems)
-        actor = self._actor(len(draws), n, longest, max_tokens, width=getattr(program, "width", 1))
+        actor = self._actor(len(draws), n, longest, max_tokens, width=getattr(writer, "width", 1))
         see = (lambda written: watch(self._phases(written[0])) if written else None) if watch else None
         shares = distributed.gather(actor.play(self.params, 0, draws, program, sampling, stream, watch=see))
         groups = sorted((group for share in shares for group in share), key=lambda g: g.draw.number)
@@ -154,6 +153,16 @@ class Policy:
         if self.model.arch.scalar != scalar:
             use = "no reward model: use `generate` or `logprobs`" if scalar else "a reward model: use `score`"
             raise JaxrlError(f"{self._setup.model} is {use}.")
+
+    def _own_tools(self) -> list[schema.Plugin]:
+        """A model may come from anyone, so its folder cannot choose code to run with the user's rights."""
+        for tool in self._agent.tools:
+            if tool.name not in TOOLS or tool.options.get("isolation") == "none":
+                raise JaxrlError(
+                    f"{self._setup.model} was trained with the tool {tool.name}, which would run with your rights. "
+                    "Name its tools yourself, with `tools=[...]` or --tool, or give `tools=[]` or --no-tools."
+                )
+        return self._agent.tools
 
     def _threads(self) -> Threads:
         """As the run had it, or else in the grammar whose tags the model knows."""
@@ -205,7 +214,7 @@ class Policy:
 
     def _actor(self, *sizes: int, width: int = 1) -> Actor:
         """Sizes are rounded up, so that similar calls share their compiled programs."""
-        prompts, n, prompt_tokens, max_tokens = (1 << (size - 1).bit_length() for size in sizes)
+        prompts, n, prompt_tokens, max_tokens = map(power_of_two, sizes)
         longest = min(max(prompt_tokens, 64) + max_tokens, self.model.arch.context)
         if self._setup.sampler.pool_tokens:
             longest = min(longest, max(self._setup.sampler.pool_tokens, sizes[2] + sizes[3]))

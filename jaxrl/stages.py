@@ -40,9 +40,8 @@ def run_stages(plan: Stages, train: Callable[[Recipe], object]) -> StagedFolder:
         begun = [name for name in recipes if runs[name].step() or (name in traces and traces[name].exists())]
         folder.check_same_stages(names)
         settled = names.index(begun[-1]) if begun else 0  # how many stages have a later one that has begun
-        for i, (name, recipe) in enumerate(
-            recipes.items()
-        ):  # so that no stage fails on its input hours from now
+        # All are checked now, so that no stage fails on its input hours later.
+        for i, (name, recipe) in enumerate(recipes.items()):
             if runs[name].step():
                 runs[name].check_same_run(own(name, starts[name]))
             if i < settled and runs[name].step() < recipe.steps:

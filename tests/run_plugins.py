@@ -62,3 +62,39 @@ async def long_tailed(rollout):
 def slow(completion_ids):
     time.sleep(600 if Path(os.environ["HANG_AFTER"]).exists() else 0.02)
     return hashed(completion_ids)
+
+
+class Tally:
+    """A reward that depends on all the answers that its own process has seen."""
+
+    seen = 0
+
+    def __call__(self, completion_ids):
+        self.seen = zlib.crc32(repr(completion_ids).encode(), self.seen)
+        return hashed([[self.seen, *ids] for ids in completion_ids])
+
+    def get_state(self):
+        return self.seen
+
+    def set_state(self, state):
+        self.seen = state
+
+
+def echo(text: str) -> str:
+    """Say it."""
+    return text
+
+
+class Counting:
+    """An environment that rewards the length of two answers."""
+
+    def reset(self):
+        self.turns = 0
+
+    def step(self, action):
+        self.turns += 1
+        return "Go on.", len(action) / 10, self.turns == 2
+
+
+def centred(batch):
+    return batch.per_target(batch.rewards - batch.rewards.mean())

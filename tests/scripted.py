@@ -9,6 +9,7 @@ from tiny import EOS
 from jaxrl.agents.programs import agent_program
 from jaxrl.config import schema
 from jaxrl.episodes import Call, Draw, Problem
+from jaxrl.rollouts.programs import single_turn
 from jaxrl.rollouts.rollout import Rollout
 from jaxrl.sampler.request import Sampling
 
@@ -17,12 +18,15 @@ def calling(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-async def episode(model, answers, max_tokens=900, columns=None, end=EOS, **settings):
-    program, answers = agent_program(schema.Agent(**settings), model, schema.Data()), iter(answers)
+async def episode(model, answers, max_tokens=900, columns=None, end=EOS, writer=single_turn, **settings):
+    program, answers = agent_program(schema.Agent(**settings), model, schema.Data(), writer), iter(answers)
 
     async def ask(request):
-        tokens = np.append(model.tokenizer.encode(next(answers)), end).astype(np.int32)[: request.limit]
-        finish = "stop" if tokens[-1] == end else "length"
+        await asyncio.sleep(0)  # calls made together are in flight together
+        tokens = model.tokenizer.encode(next(answers)).tolist()
+        tokens += [] if tokens and tokens[-1] in request.sampling.stop_ids else [end]
+        finish = "stop" if len(tokens) <= request.limit else "length"
+        tokens = np.array(tokens[: request.limit], np.int32)
         return Call(request.context, tokens, -np.ones(len(tokens), np.float32), 0 * tokens, finish)
 
     ids = model.tokenizer.prompt_ids("Q", template_kwargs=program.data.template_kwargs)

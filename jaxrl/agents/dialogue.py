@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,22 @@ from jaxrl.agents.calling import accepted, call, describe, is_reward, require
 from jaxrl.agents.toolbox import Toolbox
 from jaxrl.config import schema
 from jaxrl.data.prompts import Encoder
-from jaxrl.episodes import Call, Ids, extended
+from jaxrl.episodes import Ids, Turn, extended
 from jaxrl.errors import JaxrlError
 from jaxrl.models.folder import Description
 from jaxrl.models.tool_calls import Message
 from jaxrl.plugins import find
-from jaxrl.rollouts.rollout import Rollout
+from jaxrl.rollouts.rollout import Program, Rollout
 
 _LEFT_OUT = "(left out)"
+
+
+class Answer(NamedTuple):
+    """What the rollout program wrote in one turn, in however many calls."""
+
+    tokens: Ids
+    turn: Turn  # of its last call
+    cut_off: bool
 
 
 class Dialogue:
@@ -27,8 +35,11 @@ class Dialogue:
 
     waits = True
 
-    def __init__(self, settings: schema.Agent, model: Description, data: schema.Data) -> None:
+    def __init__(
+        self, settings: schema.Agent, model: Description, data: schema.Data, writer: Program
+    ) -> None:
         self.settings, self.model, self.toolbox = settings, model, Toolbox(settings)
+        self._writer = writer
         if not (data.chat and model.tokenizer.hf.chat_template):
             raise JaxrlError("An agent's turns need a chat template, and data.chat.")
         offered = {"tools": self.toolbox.schemas} if self.toolbox.schemas else {}
@@ -54,7 +65,7 @@ class Dialogue:
 
     async def __call__(self, rollout: Rollout) -> Sequence[int] | Ids:
         """Rewards judge the last answer. The whole conversation is in the episode's `messages`."""
-        rollout.details["messages"] = []
+        rollout.details |= {"messages": [], "turns": 0}
         if not self._kind:
             return await self._converse(rollout, None)
         environment: Any = None
@@ -76,25 +87,24 @@ class Dialogue:
                 await asyncio.gather(self._ask(environment.close), return_exceptions=True)
 
     async def _converse(self, rollout: Rollout, environment: Any) -> Sequence[int] | Ids:
-        history: list[tuple[Call, list[Message], Ids]] = []  # each turn, what answered it, and that as ids
-        messages = rollout.details["messages"]
+        history: list[tuple[Answer, list[Message], Ids]] = []  # each turn, what answered it, and that as ids
+        messages, opening = rollout.details["messages"], rollout.prompt
         while True:
-            said = await rollout.generate(self._context(rollout, history))
+            said = await self._answer(rollout, self._context(rollout, opening, history))
             text, began, turn = self.model.text(said.tokens), time.perf_counter(), said.turn
             content, requests = self._format.read(text) if self._format else (text, [])
             messages.append({"role": "assistant", "content": text})
             if requests and not any(request.flaw for request in requests):
                 messages[-1] |= {"content": content, "tool_calls": [request.plain() for request in requests]}
             out_of_turns = len(history) + 1 == self.settings.max_turns
-            last, done = out_of_turns or said.finish == "length", not (requests or environment)
+            last, done = out_of_turns or said.cut_off, not (requests or environment)
             replies: list[Message] = []
             if requests and last:  # a call that nothing will answer is no answer
                 messages.append({"role": "assistant", "content": (text := "")})
             if requests and not last:
                 replies = [{"role": "tool", "content": x} for x in await self.toolbox.answer(requests, turn)]
-            elif (
-                environment
-            ):  # it sees an answer that was cut off too, or rambling would escape its penalties
+            elif environment:
+                # It sees an answer that was cut off too, or rambling would escape its penalties.
                 observation, turn.reward, done = await self._step(environment, text)
                 replies = [{"role": "user", "content": self.toolbox.bounded(observation, turn)}]
             if replies:
@@ -108,19 +118,30 @@ class Dialogue:
             history.append((said, replies, seen := self._following(rollout, said, replies)))
             rollout.remaining -= min(len(seen), rollout.remaining)
 
-    def _context(self, rollout: Rollout, history: list[tuple[Call, list[Message], Ids]]) -> Ids:
-        parts, kept = [rollout.prompt], self.settings.history
+    async def _answer(self, rollout: Rollout, context: Ids) -> Answer:
+        rollout.prompt, earlier = context, len(rollout.calls)
+        written = await self._writer(rollout)
+        if not (calls := rollout.calls[earlier:]):
+            raise JaxrlError("rollout.program must call `generate` in each of an agent's turns.")
+        tokens = (
+            np.concatenate([c.tokens for c in calls]) if written is None else np.asarray(written, np.int32)
+        )
+        rollout.details["turns"] += bool(len(tokens))
+        return Answer(tokens, calls[-1].turn, calls[-1].finish == "length")
+
+    def _context(
+        self, rollout: Rollout, opening: Ids, history: list[tuple[Answer, list[Message], Ids]]
+    ) -> Ids:
+        parts, kept = [opening], self.settings.history
         for i, (said, replies, seen) in enumerate(history[-1:] if kept == "last-turn" else history, 1):
             if kept == "last-observation" and i < len(history):
-                shorter = self._following(
-                    rollout, said, [reply | {"content": _LEFT_OUT} for reply in replies]
-                )
-                seen = min(seen, shorter, key=len)
+                blanks = [reply | {"content": _LEFT_OUT} for reply in replies]
+                seen = min(seen, self._following(rollout, said, blanks), key=len)
             parts += [said.tokens, seen]
         return np.concatenate(parts)
 
-    def _following(self, rollout: Rollout, said: Call, replies: list[Message]) -> Ids:
-        stopped = rollout.stop_ids if said.tokens[-1] in rollout.stop_ids else ()
+    def _following(self, rollout: Rollout, said: Answer, replies: list[Message]) -> Ids:
+        stopped = rollout.stop_ids if np.isin(said.tokens[-1:], rollout.stop_ids).any() else ()
         return self.model.tokenizer.following(replies, stopped, self.data.template_kwargs)
 
     async def _step(self, environment: Any, action: str) -> tuple[str, float, bool]:

@@ -119,10 +119,10 @@ class Existing:
         finally:
             running.cancel()
             del _EPISODES[secret]
-        rollout.details["messages"] = [
-            {"role": "assistant", "content": self.model.text(c.tokens)} for c in backend.calls
-        ]
-        return next((c.tokens for c in reversed(backend.calls) if len(c.tokens)), np.zeros(0, np.int32))
+        messages = [{"role": "assistant", "content": self.model.text(c.tokens)} for c in backend.calls]
+        answers = [c.tokens for c in backend.calls if len(c.tokens)]
+        rollout.details |= {"messages": messages, "turns": len(answers)}
+        return answers[-1] if answers else np.zeros(0, np.int32)
 
     def _run(self, arguments: dict[str, Any]) -> Any:
         """An async function gets a loop of its own, since a blocking request would stop the one that answers it."""

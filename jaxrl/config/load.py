@@ -121,8 +121,8 @@ def _recipe(*layers: Mapping[str, Any]) -> Recipe:
         recipe = recipe.model_copy(update={"optimizer": faster})
     if name in TAUGHT and not recipe.algorithm.teacher:
         raise JaxrlError(f"algorithm: {name} needs `algorithm.teacher`, the model to learn from.")
-    if recipe.agent.active and recipe.rollout.program.name != "single-turn":
-        raise JaxrlError("`agent` plays the episodes itself, so it needs rollout.program=single-turn.")
+    if recipe.agent.function and recipe.rollout.program.name != "single-turn":
+        raise JaxrlError("agent.function makes its own requests, so it needs rollout.program=single-turn.")
     if recipe.agent.function and (recipe.agent.tools or recipe.agent.environment):
         raise JaxrlError(
             "agent.function brings its own tools, so it takes no agent.tools or agent.environment."

@@ -188,7 +188,9 @@ class Rollout(Section):
     )
     staleness: int = _setting(0, "Greatest age of a trained token, in steps. 0 is synchronous.", ge=0)
     keep_kv: bool = _setting(False, "Whether answers in flight go on from their old KV after an update.")
-    program: Plugin = _setting("single-turn", "The async function that plays one episode.")
+    program: Plugin = _setting(
+        "single-turn", "The async function that plays one episode, or each of an agent's turns."
+    )
 
 
 class Agent(Section):

@@ -73,7 +73,7 @@ def separate_pair(prompt: Any, row: Row, *columns: str) -> tuple[Prompt, Row]:
 
 
 def _said(message: dict[str, Any]) -> str:
-    """Tool calls take the usual form, which `Teacher` turns into the model's."""
+    """Tool calls take the usual form, which `Transcriber` turns into the model's."""
     thinking = message.get("reasoning_content")
     calls = list(map(ToolCall.of, message.get("tool_calls") or ()))
     text = CallFormat().write(message.get("content") or "", calls)
@@ -97,14 +97,14 @@ def reading(model: Description, data: schema.Data, prompt: Prompt, text: str) ->
     return checked_ids(ids, model.arch.vocab), np.zeros(1, np.int32)
 
 
-class Teacher:
+class Transcriber:
     """Turns an answer into the calls in which the rollout program would have written it."""
 
-    def __init__(self, model: Description, data: schema.Data, program: Any) -> None:
+    def __init__(self, model: Description, data: schema.Data, program: Any, chains: bool = False) -> None:
+        """With `chains`, each of a conversation's contexts goes on from the one before."""
         self._model, self._data = model, data
         self._encoder = prompts.Encoder(model.tokenizer, data, model.arch.vocab)
-        self._lessons = getattr(program, "lessons", None)
-        self._chains = getattr(program, "chains", False)
+        self._lessons, self._chains = getattr(program, "lessons", None), chains
         self._end_of_turn = model.tokenizer.end_of_turn(model.stop_ids)
 
     def __call__(self, prompt: Prompt, text: str, before: Call | None = None) -> list[Call]:
@@ -136,8 +136,9 @@ class Teacher:
 def demonstration(problem: Problem, teach: Teach) -> list[Episode]:
     """Each answer is taught in the context that the model would have had, whatever a template does to history."""
     calls: list[Call] = []
+    latest: list[Call] = []
     for prompt, text in answers(problem.prompt, problem.columns):
-        calls += teach(prompt, text, *calls[-1:])
+        calls += (latest := teach(prompt, text, *latest[:1]))  # an answer's first call holds all of it
     return [Episode(calls, calls[0].tokens[:0], problem.columns[COMPLETION], reward=1.0)]
 
 

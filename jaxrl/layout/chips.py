@@ -56,9 +56,7 @@ class Machine:
     dtype: str
     chip: Chip | None = None
     abstract: bool = False  # its programs can be lowered, but not run
-    share: tuple[int, int] | None = (
-        None  # of a split job: the range of each host's devices that it stands for
-    )
+    share: tuple[int, int] | None = None  # in a split job, the range of each host's devices that it has
 
     @property
     def budget(self) -> float:

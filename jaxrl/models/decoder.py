@@ -52,12 +52,9 @@ class Linear(nnx.Module):
         self.scale = lora.alpha / lora.rank if lora and name.endswith(lora.targets) else None
         if lora and self.scale:  # PEFT's names, and the variance of its start
             rank, std = lora.rank, (3 * shape[1]) ** -0.5
-            self.a = nnx.Param(
-                source(Weight(f"{name}.lora_A.weight", (rank, shape[1]), (None, axes[1]), None, std))
-            )
-            self.b = nnx.Param(
-                source(Weight(f"{name}.lora_B.weight", (shape[0], rank), (axes[0], None), 0.0))
-            )
+            a = Weight(f"{name}.lora_A.weight", (rank, shape[1]), (None, axes[1]), None, std)
+            b = Weight(f"{name}.lora_B.weight", (shape[0], rank), (axes[0], None), 0.0)
+            self.a, self.b = nnx.Param(source(a)), nnx.Param(source(b))
 
     def __call__(self, x: jax.Array, on: Placement) -> jax.Array:
         """[B, T, in] to [B, T, out]."""
@@ -83,17 +80,14 @@ class Norm(nnx.Module):
 class Attention(nnx.Module):
     def __init__(self, source: Source, name: str, arch: Architecture) -> None:
         self.arch = arch
-        self.q, self.k, self.v = (
-            Linear(
-                source,
-                f"{name}.{x}_proj",
-                (n * arch.head_dim, arch.width),
-                ("heads", "embed"),
-                arch.qkv_bias,
-                arch.lora,
+
+        def into_heads(letter: str, heads: int) -> Linear:
+            shape = (heads * arch.head_dim, arch.width)
+            return Linear(
+                source, f"{name}.{letter}_proj", shape, ("heads", "embed"), arch.qkv_bias, arch.lora
             )
-            for x, n in [("q", arch.heads), ("k", arch.kv_heads), ("v", arch.kv_heads)]
-        )
+
+        self.q, self.k, self.v = map(into_heads, "qkv", (arch.heads, arch.kv_heads, arch.kv_heads))
         shape = (arch.width, arch.heads * arch.head_dim)
         self.out = Linear(source, f"{name}.o_proj", shape, ("embed", "heads"), arch.out_bias, arch.lora)
         if arch.qk_norm:

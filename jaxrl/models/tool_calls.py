@@ -61,11 +61,8 @@ class CallFormat(NamedTuple):
 
     def start(self, text: str) -> int:
         """Where the first call begins, or the text's length. Thinking holds none."""
-        thought = (
-            len(text)
-            if text.rfind("<think>") > text.rfind("</think>")
-            else len(text.rpartition("</think>")[0])
-        )
+        thinking = text.rfind("<think>") > text.rfind("</think>")
+        thought = len(text if thinking else text.rpartition("</think>")[0])
         if not self.opening:
             return 0 if re.match(r'\s*\{\s*"(name|type)"', text) else len(text)
         return found if (found := text.find(self.opening.strip(), thought)) >= 0 else len(text)

@@ -50,7 +50,7 @@ def _agent_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Means for an episode."""
     if not any("messages" in episode.details for episode in episodes):
         return {}
-    turns = _mean([sum(len(call.tokens) > 0 for call in episode.calls) for episode in episodes])
+    turns = _mean([episode.details.get("turns", 0) for episode in episodes])
     return {"agent/turns": turns} | {f"agent/{x}": _mean([e.count(x) for e in episodes]) for x in EVENTS}
 
 

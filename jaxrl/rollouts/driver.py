@@ -15,6 +15,7 @@ from jaxrl.episodes import Draw, Episode, Group, Ids
 from jaxrl.models.folder import Description
 from jaxrl.rollouts.exchange import Exchange, on_loop
 from jaxrl.rollouts.rollout import Program, Rollout, ScoreRequest
+from jaxrl.rollouts.steering import steered
 from jaxrl.sampler.engine import Sampler
 from jaxrl.sampler.request import Sampling
 
@@ -46,10 +47,11 @@ class Driver:
         sampling: Sampling,
         stream: tuple,
         lockstep: bool = True,
+        steering: Sequence[Any] = (),
     ) -> None:
         self.model, self.sampler = model, sampler
         self.lockstep = lockstep and not getattr(program, "waits", False)
-        self.program, self.sampling, self.stream = program, sampling, stream
+        self.program, self.sampling, self.stream = steered(program, steering), sampling, stream
         self.owners = sorted(set(sampler.owners))  # the processes that can play
         self._exchange = Exchange()
         self._groups: dict[Draw, dict[int, asyncio.Task]] = {}  # by episode
@@ -66,10 +68,8 @@ class Driver:
             while True:
                 if watch:
                     watch([rollout.written(self.sampler.in_flight()) for rollout in self._rollouts.values()])
-                unfinished = any(
-                    not task.done() for tasks in self._groups.values() for task in tasks.values()
-                )
-                stop, playing = distributed.agree([should_stop(), unfinished])
+                done = all(task.done() for tasks in self._groups.values() for task in tasks.values())
+                stop, playing = distributed.agree([should_stop(), not done])
                 if stop:
                     raise Interrupted
                 if not playing:

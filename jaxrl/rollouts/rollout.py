@@ -70,6 +70,11 @@ class Rollout:
     def tokenizer(self) -> Tokenizer:
         return self._model.tokenizer
 
+    @property
+    def calls(self) -> list[Call]:
+        """Those that have ended, in the order asked."""
+        return [call for call in self._calls.values() if call]
+
     @functools.cached_property
     def random(self) -> random.Random:
         """For the program's own choices. It follows from the seed, the draw and the member."""
@@ -119,8 +124,7 @@ class Rollout:
         """What a program's result stands for: None means all that was drawn."""
         if completion is not None:
             return completion
-        drawn = [call for call in self._calls.values() if call and not call.given]
-        return [token for call in drawn for token in call.tokens.tolist()]
+        return [token for call in self.calls if not call.given for token in call.tokens.tolist()]
 
     async def score(self, context: Sequence[int] | Ids, tokens: Sequence[int] | Ids) -> np.ndarray:
         """The policy's log-probs [tokens] for `tokens` after `context`. They are not trained on."""
@@ -131,11 +135,10 @@ class Rollout:
 
     def finish(self, completion: Sequence[int] | Ids | None) -> Episode:
         """`completion` is what the program returned."""
-        calls = [call for call in self._calls.values() if call]
         ids = np.asarray(self.judged(completion), np.int32)
         starts = [self._starts[request] for request, call in self._calls.items() if call]
         spent = self._limit - self.remaining
-        return Episode(calls, ids, self._model.text(ids), starts, details=self.details, spent=spent)
+        return Episode(self.calls, ids, self._model.text(ids), starts, details=self.details, spent=spent)
 
     def written(self, in_flight: dict[Request, Ids]) -> list[tuple[int, Ids]]:
         """Each call's start on the critical path, and its tokens so far."""

@@ -39,13 +39,15 @@ class Threads:
 
     async def __call__(self, rollout: Rollout) -> list[int]:
         response: list[int] = []
-        rollout.details["threads"] = []
-        rollout.details["flaw"] = await self._write(rollout, response)
+        forks: list[int] = []
+        flaw, details = await self._write(rollout, response, forks), rollout.details
+        # An agent's episode has several answers.
+        details |= {"threads": details.get("threads", []) + forks, "flaw": details.get("flaw") or flaw}
         return response
 
-    async def _write(self, rollout: Rollout, response: list[int]) -> str | None:
-        """Extend `response` until the episode ends, and give its flaw."""
-        grammar, tokenizer, forks = self.grammar, rollout.tokenizer, rollout.details["threads"]
+    async def _write(self, rollout: Rollout, response: list[int], forks: list[int]) -> str | None:
+        """Extend `response` and `forks` until the answer ends, and give its flaw."""
+        grammar, tokenizer = self.grammar, rollout.tokenizer
         encode, prompt = tokenizer.encode, rollout.prompt.tolist()
         fork, close = (int(encode(tag)[-1]) for tag in (grammar.fork, grammar.close))
         while True:

@@ -25,13 +25,13 @@ from jaxrl.sampler.scheduler import Admission, Scheduler, Sequence, Span
 _STOP_IDS = 8
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
 def decode_rows(rows: int) -> int:
     """The batch size that holds `rows`. Below 16 a step's time hardly changes, so fewer sizes are compiled."""
-    return next((size for size in (1, 4, 16) if rows <= size), _power_of_two(rows))
+    return next((size for size in (1, 4, 16) if rows <= size), power_of_two(rows))
 
 
 class Sampler:
@@ -137,9 +137,8 @@ class Sampler:
             [self.layout.longest, *(s.length + s.remaining for s in everyone)],
         ]
         tokens, copies, rows, stops, longest = distributed.agree([max(need, default=0) for need in needs])
-        max_pages = -(-self.layout.longest // self.page_size) * _power_of_two(
-            -(-longest // self.layout.longest)
-        )
+        usual = self.layout.longest  # a longer request doubles the page list, so few sizes compile
+        max_pages = -(-usual // self.page_size) * power_of_two(-(-longest // usual))
         batcher = Batcher(self.geometry, self.arch.windows, self.page_size, self.layout.rows, max_pages)
 
         with phase("prefill"):
@@ -150,7 +149,7 @@ class Sampler:
                 r: np.array((a.copies + padding)[: len(padding)], np.int32) for r, a in admissions.items()
             }
             self.pools = self.programs.copy_pages(self.pools, self._put(pairs))
-        batch = {r: batcher.decode(s, decode_rows(rows), _power_of_two(stops)) for r, s in running.items()}
+        batch = {r: batcher.decode(s, decode_rows(rows), power_of_two(stops)) for r, s in running.items()}
         with phase("decode"):
             self.pools, drawn = distributed.in_turn(
                 self.programs.decode(self.pools, self.params, self._put(batch))

@@ -18,9 +18,7 @@ class Sequence:
         self.request = request
         self.start = self.length = len(request.context)
         self.table: list[int] = []
-        self.outdated = (
-            False  # whether older weights made some of its KV, which no other request may then share
-        )
+        self.outdated = False  # older weights made some of its KV, so no other request may share it
         self._tokens = np.concatenate([request.context, np.zeros(request.limit, np.int32)], dtype=np.int32)
         self._logprobs = np.zeros(request.limit, np.float32)
         self._versions = np.zeros(request.limit, np.int32)

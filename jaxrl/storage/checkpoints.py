@@ -47,10 +47,8 @@ def restore_arrays(folder: epath.Path, like: Any) -> Any:
         }
         arguments = ocp.args.PyTreeRestore(wanted, each)
         found = reader.restore(folder, arguments) if wanted else {}
-        if (
-            found
-            and int(_checksum(found)) != restore_state(folder.parent / "state")["checksums"][folder.name]
-        ):
+        checksums = restore_state(folder.parent / "state")["checksums"]
+        if found and int(_checksum(found)) != checksums[folder.name]:
             raise ValueError(f"the checksum of {folder.name} is wrong.")
     return jax.tree.unflatten(
         jax.tree.structure(like), [found.pop(name).astype(x.dtype) for name, x in wanted.items()]

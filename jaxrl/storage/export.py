@@ -30,10 +30,8 @@ def export_run(run: RunFolder, target: Path, dtype: str, adapter: bool = False) 
         raise JaxrlError(f"{run.path} is not a run's folder.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise JaxrlError(f"{target} already holds files. Export to a new or empty folder.")
-    origin, host = (
-        open_run(run, not adapter),
-        Placement(make_mesh(1, 1, 1, jax.local_devices(backend="cpu")[:1])),
-    )
+    origin = open_run(run, not adapter)
+    host = Placement(make_mesh(1, 1, 1, jax.local_devices(backend="cpu")[:1]))
     arch, recipe = origin.description.arch, run.recipe()
     if adapter and not arch.lora:
         raise JaxrlError(f"{run.path} was trained without lora.rank, so it has no adapter.")

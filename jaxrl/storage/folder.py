@@ -1,11 +1,14 @@
 """A run's folder: what makes it this run, and who may write to it."""
 
 import contextlib
+import hashlib
 import importlib.metadata
 import io
 import json
+import logging
 import os
 import platform
+import re
 import tempfile
 import time
 import uuid
@@ -14,7 +17,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
 from etils import epath
 from ruamel.yaml import YAML
 
@@ -28,6 +30,7 @@ from jaxrl.models.families import Adapters
 from jaxrl.models.folder import Description, describe
 from jaxrl.reporting.pages import Record
 from jaxrl.storage.checkpoints import saved_steps
+from jaxrl.storage.lock import locked
 
 FORMAT = 1
 _SHARING_SECONDS = 5
@@ -118,8 +121,7 @@ class RunFolder:
                 f"out: {self.path} is not shared by all hosts. Use a bucket, such as gs://NAME/run."
             )
 
-    @contextlib.contextmanager
-    def _hold(self) -> Iterator[None]:
+    def _hold(self) -> contextlib.AbstractContextManager[None]:
         """Hold the folder against a second run. It is made if need be, and must hold nobody else's files."""
         if self.path.exists() and not self.exists():
             # An empty folder made in the Cloud console lists itself, as an entry that does not exist.
@@ -129,17 +131,7 @@ class RunFolder:
                         f"out: {self.path} holds other files, such as {other.name}. Choose a new folder."
                     )
         self.path.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            try:
-                if files.is_remote(self.path):  # no lock, but a refusal comes before the model is loaded
-                    (self.path / ".lock").write_text("")
-                else:
-                    stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
-            except filelock.Timeout:
-                raise JaxrlError(f"out: another run is writing to {self.path}.") from None
-            except FileNotFoundError:
-                raise JaxrlError(f"out: the bucket of {self.path} does not exist.") from None
-            yield
+        return locked(self.path)
 
     def check_same_run(self, recipe: Recipe) -> None:
         before = self.recipe()
@@ -152,14 +144,9 @@ class RunFolder:
             and not (any(f"{key}.".startswith(f"{name}.") for name in free) or key.endswith(".timeout"))
         ]
         if changes:
+            listed = "\n".join(changes)
             raise JaxrlError(
-                "\n".join(
-                    [
-                        f"{self.path} holds a run with other settings:",
-                        *changes,
-                        "Undo that, or choose a new `out`.",
-                    ]
-                )
+                f"{self.path} holds a run with other settings:\n{listed}\nUndo that, or choose a new `out`."
             )
 
     def check_same_data(self, recipe: Recipe, digests: dict[str, str]) -> None:
@@ -176,7 +163,14 @@ class RunFolder:
         fresh: dict[str, Any] = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "starts": []}
         record = self.record() if step else fresh
         versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
-        record["starts"].append({"step": step, "versions": {"python": platform.python_version(), **versions}})
+        versions["python"], code = platform.python_version(), _plugin_files(recipe)
+        before = record["starts"][-1].get("code", code) if step else code
+        if changed := [name for name in code if before.get(name, code[name]) != code[name]]:
+            # Not refused: mending a plug-in and going on is what a resume is often for.
+            logging.getLogger("jaxrl").warning(
+                f"{', '.join(changed)} changed since this run last started. Steps after {step} use the new code."
+            )
+        record["starts"].append({"step": step, "versions": versions, "code": code})
         record |= {_DIGESTS[split]: digest for split, digest in digests.items()}
         record |= {"lora": asdict(model.arch.lora)} if model.arch.lora else {}
         files.write_whole(self.path / self._RECORD, json.dumps(record, indent=2) + "\n")
@@ -223,9 +217,8 @@ def records(path: str | os.PathLike[str]) -> list[Record]:
     runs = {
         f"{os.fspath(path).rstrip('/')}/{name}".rstrip("/"): RunFolder(staged.path / name) for name in names
     }
-    if not (
-        found := [Record(name, run.path, run.recipe().plain()) for name, run in runs.items() if run.exists()]
-    ):
+    found = [Record(name, run.path, run.recipe().plain()) for name, run in runs.items() if run.exists()]
+    if not found:
         raise JaxrlError(f"{staged.path} is not a run's folder, or its run has not begun.")
     return found
 
@@ -238,6 +231,15 @@ def last_stage(path: str | os.PathLike[str]) -> RunFolder:
     if not (run := RunFolder(staged.path / staged.record()["stages"][-1])).exists():
         raise JaxrlError(f"{staged.path} has not reached its last stage. Name an earlier one's subfolder.")
     return run
+
+
+def _plugin_files(recipe: Recipe) -> dict[str, str]:
+    """A digest of each file that the recipe names as `file.py:function`."""
+    found = (
+        re.fullmatch(r"(?:task:)?(.+\.py):\w+", str(value)) for value in flatten(recipe.plain()).values()
+    )
+    paths = [Path(match[1]) for match in found if match]
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest()[:16] for path in paths if path.is_file()}
 
 
 def _copy_files(source: epath.Path, target: epath.Path) -> None:

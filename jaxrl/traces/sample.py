@@ -9,7 +9,7 @@ from jaxrl.data.examples import COMPLETION
 from jaxrl.episodes import Draw, Group
 from jaxrl.reporting.statistics import well_formed
 from jaxrl.traces.output import Outcome, Output
-from jaxrl.training.task import open_task
+from jaxrl.training.evaluation import open_task
 
 log = logging.getLogger("jaxrl")
 

@@ -25,9 +25,8 @@ def fitted(origin: Origin, recipe: Recipe, tokens: Collection[str], scalar: bool
     """With the program's tokens, a scalar head if it is to be a reward model, and adapters if it is trained so."""
     new_tokens = not origin.description.tokenizer.hf.get_added_vocab().keys() >= set(tokens)
     origin = (origin if scalar else origin.to_sample(recipe.model)).with_tokens(tokens)
-    return with_trained_parts(
-        origin, recipe if training else recipe.model_copy(update={"lora": Lora()}), scalar, new_tokens
-    )
+    recipe = recipe if training else recipe.model_copy(update={"lora": Lora()})
+    return with_trained_parts(origin, recipe, scalar, new_tokens)
 
 
 def with_trained_parts(origin: Origin, recipe: Recipe, scalar: bool, new_tokens: bool = False) -> Origin:
@@ -41,9 +40,8 @@ def with_trained_parts(origin: Origin, recipe: Recipe, scalar: bool, new_tokens:
         arch = replace(arch, scalar=True)
         config = config | labels | pad | {"architectures": [SCORERS[config["model_type"]]]}
     if lora.rank and not arch.lora:
-        arch = replace(
-            arch, lora=Adapters(lora.rank, lora.alpha, tuple(sorted(set(lora.targets))), new_tokens)
-        )
+        targets = tuple(sorted(set(lora.targets)))
+        arch = replace(arch, lora=Adapters(lora.rank, lora.alpha, targets, new_tokens))
     return origin.with_parts(replace(model, arch=arch, config=config), recipe.seed)
 
 
@@ -94,13 +92,8 @@ class Cast:
         def resumed(trainee: Any, own: Params, item: str) -> Weights:
             optimizer = trainee.optimizer
             state = restore_arrays(saved / item, optimizer.abstract_state) if step else optimizer.init(own)
-            return Weights(
-                {
-                    name: (own if name in own else frozen)[name]
-                    for name in decoder.weights(trainee.passes.arch)
-                },
-                state,
-            )
+            every = frozen | own
+            return Weights({name: every[name] for name in decoder.weights(trainee.passes.arch)}, state)
 
         weights = resumed(learner.policy, own, "optimizer")
         if teacher:
@@ -111,9 +104,8 @@ class Cast:
             if step:
                 start = restore_arrays(saved / "critic", critic.optimizer.abstract_params)
             else:
-                start = _copy(
-                    trained(critic.passes.arch, random_weights(critic.passes.arch, on, 0, weights.params))
-                )
+                fresh = random_weights(critic.passes.arch, on, 0, weights.params)
+                start = _copy(trained(critic.passes.arch, fresh))
             weights.critic = resumed(critic, start, "critic_optimizer")
         return weights
 
@@ -123,11 +115,8 @@ def _start(learner: Learner, own: Params, folder: RunFolder, step: int) -> Param
     passes = learner.policy.passes
     arch, on = passes.arch, passes.on
     if arch.lora:  # adapters of zeros leave the frozen model
-        base = (
-            restore_arrays(folder.start, decoder.abstract_compute_params(replace(arch, lora=None), on))
-            if arch.lora.tables
-            else {}
-        )
+        like = decoder.abstract_compute_params(replace(arch, lora=None), on)
+        base = restore_arrays(folder.start, like) if arch.lora.tables else {}
         return passes.zeros(own) | {name: base[name] for name in own if name in base}
     if step:
         return restore_arrays(folder.start, decoder.abstract_compute_params(arch, on))

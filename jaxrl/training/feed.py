@@ -17,7 +17,7 @@ from jaxrl.episodes import Draw, Group
 from jaxrl.models.decoder import Params
 from jaxrl.profile import phase
 from jaxrl.rollouts.driver import IDLE_SECONDS, Driver, Interrupted, Score
-from jaxrl.rollouts.steering import More, reviewed, steered
+from jaxrl.rollouts.steering import More, reviewed
 from jaxrl.training.actor import Actor
 from jaxrl.training.ledger import Ledger
 from jaxrl.training.passes import Wait
@@ -39,10 +39,10 @@ class Feed:
     def __init__(self, task: Task, actor: Actor, ledger: Ledger) -> None:
         self.task, self.actor, self.ledger = task, actor, ledger
         self.sampler = actor.new_sampler()  # evaluation has the actor's own
-        stream = task.recipe.seed, "train"
-        lockstep = not (task.recipe.staleness or getattr(task.program, "waits", False))
-        program = steered(task.program, task.steering)
-        self._driver = Driver(task.model, self.sampler, program, task.sampling("train"), stream, lockstep)
+        stream, lockstep = (task.recipe.seed, "train"), not task.recipe.staleness
+        self._driver = Driver(
+            task.model, self.sampler, task.program, task.sampling("train"), stream, lockstep, task.steering
+        )
         self._played: list[Group] = []
         self._judging: tuple[list[Group], Future[None]] | None = None
         self._own: dict[int, Group] = {}  # this process's ready groups, by draw
@@ -123,13 +123,8 @@ class Feed:
 
         played, metrics = judged(lambda: self.ledger.take(self._ready))
         rng = random.Random(repr((self.task.recipe.seed, step)))
-        more = More(
-            play,
-            lambda count: play(self.ledger.select(count)),
-            self.task.encoder.ids,
-            rng,
-            self.task.model.tokenizer.decode,
-        )
+        encode, decode = self.task.encoder.ids, self.task.model.tokenizer.decode
+        more = More(play, lambda count: play(self.ledger.select(count)), encode, rng, decode)
         groups = reviewed(list(played), self.task.steering, more)
         return Harvest(played, groups, metrics | _ages(played, step, self.task.recipe.staleness))
 
@@ -146,9 +141,8 @@ class Feed:
         ready = self._stream()
         self._own |= {group.draw.number: group for group in ready}
         vacant = sum(self.actor.layout.rows - load for load in self.sampler.loads().values())
-        flags, numbers, rows = zip(
-            *distributed.gather((flag, [g.draw.number for g in ready], vacant)), strict=True
-        )
+        reports = distributed.gather((flag, [group.draw.number for group in ready], vacant))
+        flags, numbers, rows = zip(*reports, strict=True)
         self._ready.update(*numbers)
         return any(flags), list(rows)
 
@@ -162,11 +156,8 @@ class Feed:
             self._judging[1].result()
             ready, self._judging = self._judging[0], None
         if self._played and not self._judging:
-            self._judging = (
-                self._played,
-                self.task.scorer.begin(self._played, self.sampler.version, recipe.steps),
-            )
-            self._played = []
+            scored = self.task.scorer.begin(self._played, self.sampler.version, recipe.steps)
+            self._judging, self._played = (self._played, scored), []
         return ready
 
     def _advance(self, vacant: list[int], score: Score | None) -> None:

@@ -39,9 +39,8 @@ class StopRequest:
         if self._signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-        os.write(
-            2, b"\nStopping and saving. Press Ctrl-C again to quit without saving.\n"
-        )  # print may be locked
+        # Not `print`, whose lock the interrupted code may hold.
+        os.write(2, b"\nStopping and saving. Press Ctrl-C again to quit without saving.\n")
 
     def leave(self) -> NoReturn:
         """End as the signal would have, so that a script or notebook does not go on with a half-trained run."""

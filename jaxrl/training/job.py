@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
+
 from jaxrl import distributed
 from jaxrl.algorithms.method import Method, build_method
 from jaxrl.config.schema import Recipe
@@ -27,6 +29,8 @@ from jaxrl.training.learner import Learner, Weights
 from jaxrl.training.ledger import Ledger
 from jaxrl.training.model_rewards import open_scorer
 from jaxrl.training.task import Task
+
+log = logging.getLogger("jaxrl")
 
 
 @dataclass
@@ -63,7 +67,7 @@ class Job:
         method = self.learner.method
         plugins = [
             self.selector,
-            self.task.program,
+            self.task.writer,
             *method.transforms,
             *self.task.scorer.plugins,
             *self.task.steering,
@@ -75,6 +79,18 @@ class Job:
         return [plugin for plugin in plugins if isinstance(plugin, Stateful)]
 
 
+def with_other_hosts(state: dict[str, Any]) -> dict[str, Any]:
+    """A program or a reward sees only its own host's episodes, so a checkpoint keeps each host's state."""
+    _, *others = distributed.gather(None if distributed.is_leader() else state["plugins"])
+    return state | {"other_hosts": others}
+
+
+def _for_this_host(state: dict[str, Any]) -> dict[str, Any]:
+    """A job with another number of hosts goes on from process 0's."""
+    hosts = [state["plugins"], *state.get("other_hosts", ())]
+    return state | {"plugins": hosts[jax.process_index() if len(hosts) == jax.process_count() else 0]}
+
+
 def check_job(recipe: Recipe, before: Recipe | None = None) -> None:
     """Refuse now what a job would refuse later, without touching `out` or the weights. It follows `before`."""
     method = build_method(recipe.algorithm, recipe.rollout, recipe.steps)
@@ -83,16 +99,13 @@ def check_job(recipe: Recipe, before: Recipe | None = None) -> None:
     _assemble(task, method)
     if before and before.algorithm.scalar and not recipe.algorithm.scalar:
         raise JaxrlError("A reward model writes no text, so no other kind of stage can follow one.")
-    if (
-        before
-        and before.data.selector.name in ("shuffle", "no-positive-resampling")
-        and hasattr(task.selector, "inherit")
-    ):
+    forgetful = before and before.data.selector.name in ("shuffle", "no-positive-resampling")
+    if forgetful and hasattr(task.selector, "inherit"):
         task.selector.inherit(task.problems["train"], None)
 
 
 def _assemble(task: Task, method: Method) -> tuple[Cast, Learner]:
-    cast = Cast.of(task.recipe, task.origin, method, getattr(task.program, "tokens", ()))
+    cast = Cast.of(task.recipe, task.origin, method, task.tokens)
     layout = choose_layout(task.model.arch, task.recipe, replace(task.workload(), **cast.burden()))
     teacher = cast.teacher.description.arch if cast.teacher else None
     return cast, Learner(Actor(task.model, layout), method, task.recipe, teacher)
@@ -105,7 +118,7 @@ def _history(recipe: Recipe, digest: str) -> Any:
     if not (states and isinstance(states[0], dict) and "rates" in states[0]):
         return None
     if run.record().get("data_digest") != digest:
-        logging.getLogger("jaxrl").warning(
+        log.warning(
             f"data.selector starts with no pass rates, since {run.path} kept other rows. "
             "If rows are dropped for their length, give both the same data.max_prompt_tokens."
         )
@@ -134,9 +147,7 @@ def open_job(recipe: Recipe) -> Iterator[Job]:
         if step or trained:  # a record is worth keeping even without its checkpoints
             folder.check_same_run(recipe)
         if trained and not step:
-            logging.getLogger("jaxrl").warning(
-                f"{folder.path} has no checkpoint, so it starts again from step 0."
-            )
+            log.warning(f"{folder.path} has no checkpoint, so it starts again from step 0.")
         origin = open_run(folder, merge=False) if step else open_model(recipe)
         task = Task(recipe, origin, scorer, _splits(recipe), training=True)
         model, digests = task.model, {str(split): rows.digest for split, rows in task.problems.items()}
@@ -158,7 +169,7 @@ def open_job(recipe: Recipe) -> Iterator[Job]:
         del loaded
         job = Job(recipe, folder, run_id, task, selector, actor, feed, learner, weights)
         if step:
-            job.set_state(state)
+            job.set_state(_for_this_host(state))
         try:
             yield job
         finally:  # a notebook keeps the traceback, and with it whatever these names still hold

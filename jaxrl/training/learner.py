@@ -146,13 +146,15 @@ class Learner:
             if name == "critic" and self.critic and weights.critic:
                 passes, params = self.critic.passes, weights.critic.params
             elif name == "critic" or not params:
-                need = (
-                    "mark the advantage `with_critic`" if name == "critic" else "set algorithm.penalty or kl"
+                need = {
+                    "critic": "mark the advantage `with_critic`",
+                    "reference": "set algorithm.penalty or kl",
+                }
+                raise JaxrlError(
+                    f"A plug-in reads the {name}'s values, and the run has no {name}: {need[name]}."
                 )
-                raise JaxrlError(f"A plug-in reads the {name}'s values, and the run has no {name}: {need}.")
-            return passes.logprobs(
-                params, actor.pack([(c.context, c.tokens) for c in calls]), self.temperature, wait
-            )
+            packed = actor.pack([(call.context, call.tokens) for call in calls])
+            return passes.logprobs(params, packed, self.temperature, wait)
 
         def score_old(packed: Any, flat: bool) -> np.ndarray:
             return actor.passes.scores(weights.params, packed, self.temperature, wait, flat)
@@ -164,9 +166,8 @@ class Learner:
         shares, policy, critic = list(updates.shares(method, groups, whole)), [], []
         if taught is not None:
             critic = [updates.critic_update(actor, share, whole.values, taught) for share in shares]
-            whole.metrics["critic/explained"] = float(
-                1 - np.var(taught - whole.values) / (np.var(taught) or np.nan)
-            )
+            unexplained = np.var(taught - whole.values) / (np.var(taught) or np.nan)
+            whole.metrics["critic/explained"] = float(1 - unexplained)
         if taught is None or method.schedules.done >= self.recipe.critic.warmup:
             reference = whole.reference if weights.reference else None
             for i, share in enumerate(shares):

@@ -14,8 +14,9 @@ from jaxrl.reporting.reporter import Reporter
 from jaxrl.reporting.statistics import rollout_metrics
 from jaxrl.rollouts.driver import Interrupted
 from jaxrl.storage.checkpoints import Saver
+from jaxrl.training.evaluation import evaluate
 from jaxrl.training.interrupts import StopRequest
-from jaxrl.training.job import Job
+from jaxrl.training.job import Job, with_other_hosts
 
 log = logging.getLogger("jaxrl")
 
@@ -23,17 +24,16 @@ log = logging.getLogger("jaxrl")
 def run(job: Job, stop: StopRequest, quiet: bool) -> bool:
     """Whether the last step was reached. If not, the run was asked to stop, and is saved."""
     recipe, weights = job.recipe, job.weights
+    quiet = quiet or not distributed.is_leader()
     with (
-        Reporter(
-            recipe, job.folder.path, job.run_id, job.step, quiet or not distributed.is_leader()
-        ) as reporter,
+        Reporter(recipe, job.folder.path, job.run_id, job.step, quiet) as reporter,
         contextlib.closing(Saver(job.folder.checkpoints, recipe.checkpoint.keep)) as saver,
     ):
         state, version = job.get_state(), weights.version
 
         def save() -> None:
             if state["step"]:
-                saver.save(state["step"], state, **job.learner.stored(weights))
+                saver.save(state["step"], with_other_hosts(state), **job.learner.stored(weights))
 
         try:
             while True:
@@ -43,7 +43,7 @@ def run(job: Job, stop: StopRequest, quiet: bool) -> bool:
                 due = last or job.step % (recipe.eval.every or recipe.steps) == 0
                 if recipe.data.eval and due and not distributed.on_leader(reporter.has_evaluation):
                     job.feed.free_pool()
-                    reporter.evaluation(job.task.evaluate(job.actor, weights.params, job.step, stop))
+                    reporter.evaluation(evaluate(job.task, job.actor, weights.params, job.step, stop))
                     job.set_state(state)  # evaluation must leave no trace in stateful plug-ins
                 if last:
                     break

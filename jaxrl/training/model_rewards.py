@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl import distributed
-from jaxrl.config.schema import Data, Recipe, Setup
+from jaxrl.config.schema import Data, Recipe, Setup, as_list
 from jaxrl.data.examples import reading
 from jaxrl.episodes import Draw, Problem, Prompt
 from jaxrl.errors import JaxrlError, suggest
@@ -23,6 +23,7 @@ from jaxrl.rewards import voting
 from jaxrl.rewards.builtin import Completion, text_of
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollouts.programs import single_turn
+from jaxrl.sampler.engine import power_of_two
 from jaxrl.sampler.request import Sampling
 from jaxrl.storage.origin import open_model
 from jaxrl.training.actor import Actor
@@ -70,7 +71,7 @@ class RewardModel:
     """The score of `model`. Several are combined by their mean, their worst, or mean - penalty x variance."""
 
     def __init__(self, model: Any = (), combine: str = "worst", penalty: float = 0.5) -> None:
-        names = list(map(os.fspath, model if isinstance(model, list | tuple) else [model]))
+        names = list(map(os.fspath, as_list(model)))
         if not names:
             raise JaxrlError(
                 "reward: reward-model needs `model`: a run, folder or hub name, or a list of them."
@@ -105,13 +106,11 @@ class RewardModel:
         for row, origin, params in zip(scores, self._origins, self._params, strict=True):
             model, data = origin.description, origin.recipe.data if origin.recipe else Data()
             pairs = [reading(model, data, *item) for item in items]
-            fits = [
-                i for i, (ids, _) in enumerate(pairs) if len(ids) <= model.arch.context
-            ]  # the rest stay unscored
+            # An answer that does not fit stays unscored.
+            fits = [i for i, (ids, _) in enumerate(pairs) if len(ids) <= model.arch.context]
             packed = pack([pairs[i] for i in fits], _ROW_TOKENS, on.rows)
-            row[fits] = passes(model.arch, on, False, on.platform != "cpu" or on.rows > 1).logprobs(
-                params, packed, 1
-            )
+            scan = on.platform != "cpu" or on.rows > 1
+            row[fits] = passes(model.arch, on, False, scan).logprobs(params, packed, 1)
         return self._combine(scores).tolist()
 
 
@@ -145,9 +144,8 @@ class Judge:
 
     def load(self) -> None:
         if not self._endpoint:
-            self._params = self._origin.load_frozen(
-                choose_placement(self._origin.description.arch, self._setup)
-            )
+            on = choose_placement(self._origin.description.arch, self._setup)
+            self._params = self._origin.load_frozen(on)
 
     def close(self) -> None:
         self._params = {}
@@ -185,14 +183,9 @@ class Judge:
         prompts = [model.tokenizer.prompt_ids(model.tokenizer.defused(request)) for request in requests]
         draws = [Draw(i, Problem(i, "", ids), 1, self._max_tokens) for i, ids in enumerate(prompts)]
         # Rounded up, so that later batches share the compiled programs.
-        count, length = (1 << (n - 1).bit_length() for n in (len(draws), max(map(len, prompts))))
-        work = Workload(
-            count, 1, length, self._max_tokens, min(length + self._max_tokens, model.arch.context)
-        )
-        actor, seed = (
-            Actor(model, choose_layout(model.arch, self._setup, work)),
-            zlib.crc32(repr(requests).encode()),
-        )
-        return [
-            g.episodes[0].text for g in actor.play(self._params, 0, draws, single_turn, Sampling(), (seed,))
-        ]
+        count, length = power_of_two(len(draws)), power_of_two(max(map(len, prompts)))
+        longest = min(length + self._max_tokens, model.arch.context)
+        layout = choose_layout(model.arch, self._setup, Workload(count, 1, length, self._max_tokens, longest))
+        stream = (zlib.crc32(repr(requests).encode()),)
+        groups = Actor(model, layout).play(self._params, 0, draws, single_turn, Sampling(), stream)
+        return [group.episodes[0].text for group in groups]

@@ -23,10 +23,8 @@ def learning_rate(settings: schema.Optimizer, step: int, steps: int) -> float:
     if step <= settings.warmup:
         return settings.lr * step / settings.warmup
     done = (step - 1 - settings.warmup) / (steps - settings.warmup)
-    return (
-        settings.lr
-        * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.schedule]
-    )
+    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.lr * left[settings.schedule]
 
 
 def _transformation(settings: schema.Optimizer, lr: Any) -> optax.GradientTransformation:

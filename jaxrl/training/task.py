@@ -1,33 +1,28 @@
 """A recipe's problems and rewards: what is asked of a model, and how its answers are judged."""
 
-import contextlib
 import functools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from jaxrl import distributed
 from jaxrl.agents.programs import agent_program
-from jaxrl.algorithms.batch import Batch
 from jaxrl.cluster import watchdog
 from jaxrl.config.schema import Recipe
-from jaxrl.data.examples import EXAMPLES, Teacher
+from jaxrl.data.examples import EXAMPLES, Transcriber
 from jaxrl.data.problems import Lessons, Problems, load_problems, overlap
 from jaxrl.data.prompts import Encoder
 from jaxrl.data.rows import Split
 from jaxrl.data.selectors import SELECTORS
 from jaxrl.episodes import Draw, Group
 from jaxrl.errors import JaxrlError
-from jaxrl.layout import Workload, choose_layout
+from jaxrl.layout import Workload
 from jaxrl.models.decoder import Params
 from jaxrl.profile import phase
-from jaxrl.reporting.clock import Clock
-from jaxrl.reporting.statistics import evaluation_metrics, preference_metrics
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollouts.driver import Interrupted
 from jaxrl.rollouts.hints import HINT_MARGIN
@@ -36,10 +31,9 @@ from jaxrl.rollouts.steering import refuse_clashes
 from jaxrl.rollouts.threads import refuse_threads
 from jaxrl.sampler.request import Sampling
 from jaxrl.schedules import Schedules
-from jaxrl.storage.origin import Origin, open_model
+from jaxrl.storage.origin import Origin
 from jaxrl.training.actor import Actor
 from jaxrl.training.cast import fitted
-from jaxrl.training.model_rewards import open_scorer
 from jaxrl.training.optimizer import moments
 
 log = logging.getLogger("jaxrl")
@@ -53,34 +47,34 @@ class Task:
     ) -> None:
         self.recipe, self.scorer, self.schedules = recipe, scorer, Schedules(recipe.steps)
         resolve, algorithm = self.schedules.resolve, recipe.algorithm
-        self.program = resolve(recipe.rollout.program, PROGRAMS, "rollout.program")
+        self.writer = resolve(recipe.rollout.program, PROGRAMS, "rollout.program")  # of each answer
         self.selector: Any = resolve(recipe.data.selector, SELECTORS, "data.selector") if training else None
         self.steering = [
             resolve(part, STEERING, "algorithm.sampling") for part in algorithm.sampling if training
         ]
-        self._make = (
-            resolve(algorithm.examples, EXAMPLES, "algorithm.examples") if algorithm.examples else None
-        )
-        tokens, scalar = getattr(self.program, "tokens", ()), getattr(self._make, "scalar", False)
+        self._make = algorithm.examples and resolve(algorithm.examples, EXAMPLES, "algorithm.examples")
+        self.paired = getattr(self._make, "paired", False)
+        self.tokens, scalar = getattr(self.writer, "tokens", ()), getattr(self._make, "scalar", False)
         if scalar and recipe.reward:
             raise JaxrlError("A reward model writes no answers for `reward` to score. Remove `reward`.")
-        refuse_clashes(self.steering, bool(tokens) or recipe.agent.active, recipe.agent.rewards)
-        self.origin = fitted(origin, recipe, tokens, scalar, training)
-        self.model = self.origin.description
-        self.data = recipe.data
+        refuse_clashes(self.steering, bool(self.tokens) or recipe.agent.active, recipe.agent.rewards)
+
+        self.origin = fitted(origin, recipe, self.tokens, scalar, training)
+        self.model, self.program, self.data = self.origin.description, self.writer, recipe.data
         if recipe.agent.active:
-            self.program = agent_program(recipe.agent, self.model, recipe.data)
+            self.program = agent_program(recipe.agent, self.model, recipe.data, self.writer)
             self.data = self.program.data
         self.encoder = Encoder(self.model.tokenizer, self.data, self.model.arch.vocab)
-        self.examples, self._taught = None, set()  # the splits whose episodes come from the data
+
+        self.examples, self.taught = None, set()  # the splits whose episodes come from the data
         if self._make:
-            self.examples = functools.partial(self._make, teach=Teacher(self.model, self.data, self.program))
-            self._taught = {"train"} if recipe.reward or recipe.agent.rewards else {"train", "eval"}
-        limits = {
-            "train": recipe.rollout.max_tokens,
-            "eval": recipe.eval.max_tokens or recipe.rollout.max_tokens,
-        }
-        self.max_tokens = limits | dict.fromkeys(self._taught, 0)
+            teach = Transcriber(self.model, self.data, self.writer, getattr(self.program, "chains", False))
+            self.examples = functools.partial(self._make, teach=teach)
+            self.taught = {"train"} if recipe.reward or recipe.agent.rewards else {"train", "eval"}
+        limit = recipe.rollout.max_tokens
+        self.max_tokens = {"train": limit, "eval": recipe.eval.max_tokens or limit} | dict.fromkeys(
+            self.taught, 0
+        )
         self.problems = {split: self._load(split) for split in splits}
         if len(splits) == 2 and (shared := overlap(self.problems["train"], self.problems["eval"])):
             log.warning(
@@ -92,28 +86,30 @@ class Task:
 
         Where training samples, it alone sizes the sampler, so that turning evaluation on cannot change a run.
         """
+        recipe = self.recipe
         longest = max(problems.longest + self.max_tokens[split] for split, problems in self.problems.items())
-        split = next((split for split in self.problems if split not in self._taught), None)
-        training: dict = {}
+        split = next((split for split in self.problems if split not in self.taught), None)
+        work = Workload(1, 1, longest, 1, longest)
         if not samples:
-            training = {
-                "training": True,
-                "moments": moments(self.recipe.optimizer),
-                "staleness": self.recipe.staleness,
-            }
+            work = replace(work, training=True, moments=moments(recipe.optimizer), staleness=recipe.staleness)
         if split is None:
-            return Workload(1, 1, longest, 1, longest, **training)
-        problems, rollout = self.problems[split], self.recipe.rollout
-        counts = len(problems), samples or self.recipe.eval.samples
-        counts = (rollout.prompts, rollout.group_size) if split == "train" and not samples else counts
-        width = getattr(self.program, "width", 1)
-        prompt = longest - self.max_tokens[split] if self._taught else problems.longest
-        hints = any(getattr(part, "hints", False) for part in self.steering) * (
-            rollout.max_tokens + HINT_MARGIN
-        )
-        extra = min(getattr(self.program, "extra_tokens", 0) + hints, self.model.arch.context - longest)
-        return Workload(
-            *counts, prompt + extra, self.max_tokens[split], longest + extra, width=width, **training
+            return work
+        problems, rollout = self.problems[split], recipe.rollout
+        prompts, group_size = len(problems), samples or recipe.eval.samples
+        if split == "train" and not samples:
+            prompts, group_size = rollout.prompts, rollout.group_size
+        extra = getattr(self.program, "extra_tokens", 0)
+        if any(getattr(part, "hints", False) for part in self.steering):
+            extra += rollout.max_tokens + HINT_MARGIN
+        extra = min(extra, self.model.arch.context - longest)
+        return replace(
+            work,
+            prompts=prompts,
+            group_size=group_size,
+            prompt_tokens=extra + (longest - self.max_tokens[split] if self.taught else problems.longest),
+            max_tokens=self.max_tokens[split],
+            longest=longest + extra,
+            width=getattr(self.writer, "width", 1),
         )
 
     def collect(
@@ -126,7 +122,7 @@ class Task:
         should_stop: Callable[[], bool] = lambda: False,
     ) -> tuple[list[Group], dict[str, float]]:
         """Play and score `draws` with the weights that `step` steps made. Every process gets all the groups."""
-        if self.examples and split in self._taught:
+        if self.examples and split in self.taught:
             if distributed.agree([should_stop()])[0]:
                 raise Interrupted
             return [Group(draw, self.examples(draw.problem)) for draw in draws], {}
@@ -148,25 +144,6 @@ class Task:
         metrics["reward/failures"] = math.fsum(value for value, _ in reported["reward/failures"])
         return sorted((group for share, _ in shares for group in share), key=lambda g: g.draw.number), metrics
 
-    def evaluate(
-        self, actor: Actor, params: Params, step: int = 0, should_stop: Callable[[], bool] = lambda: False
-    ) -> dict[str, float]:
-        samples = self.recipe.eval.samples
-        draws = [
-            Draw(problem.index, problem, samples, self.max_tokens["eval"])
-            for problem in self.problems["eval"]
-        ]
-        with Clock() as clock:
-            groups, _ = self.collect(actor, params, step, draws, "eval", should_stop)
-        if "eval" not in self._taught:
-            return evaluation_metrics(groups, samples) | {"time/eval": clock.seconds}
-        batch = Batch(groups, actor.layout.trainer)
-        logprobs = np.concatenate(actor.logprobs(params, [(c.context, c.tokens) for c in batch.calls], 1))
-        if getattr(self._make, "paired", False):
-            sums = batch.per_episode(logprobs)
-            return preference_metrics((sums[::2] - sums[1::2]).tolist())
-        return {"eval/loss": -float(logprobs.mean()), "eval/count": len(groups)}
-
     def sampling(self, split: Split) -> Sampling:
         rollout, settings = self.recipe.rollout, self.recipe.eval
         temperature = rollout.temperature
@@ -177,7 +154,7 @@ class Task:
         )
 
     def _load(self, split: Split) -> Problems:
-        model, taught = self.model, split in self._taught
+        model, taught = self.model, split in self.taught
         data, source = self.data, getattr(self.recipe.data, split)
         if not source:
             raise JaxrlError(f"The recipe needs `data.{split}`.")
@@ -189,6 +166,7 @@ class Task:
                 f"in the model's context of {model.arch.context} tokens."
             )
         readers: list[Any] = [self._make] if taught else self.steering if split == "train" else []
+        lessons = Lessons(model.arch.context, getattr(self.writer, "check", refuse_threads))
         problems = load_problems(
             source,
             data,
@@ -198,11 +176,9 @@ class Task:
             vocab_size=model.arch.vocab,
             limit=self.recipe.eval.limit if split == "eval" else None,
             supervised=self.examples is not None,
-            paired=getattr(self._make, "paired", False),
+            paired=self.paired,
             required={name: kind for part in readers for name, kind in getattr(part, "columns", {}).items()},
-            lessons=Lessons(model.arch.context, getattr(self.program, "check", refuse_threads))
-            if taught
-            else None,
+            lessons=lessons if taught else None,
         )
         if not taught:
             self.scorer.check(problems.columns, problems.column, source)
@@ -214,13 +190,3 @@ class Task:
                 f"data.{split}: dropped {problems.dropped} over-long prompts, and kept {len(problems)}."
             )
         return problems
-
-
-@contextlib.contextmanager
-def open_task(recipe: Recipe, split: Split, samples: int) -> Iterator[tuple[Task, Actor, Params]]:
-    """The recipe's model, ready to answer each problem of one split `samples` times."""
-    with open_scorer(recipe) as scorer:
-        task = Task(recipe, open_model(recipe), scorer, [split])
-        actor = Actor(task.model, choose_layout(task.model.arch, recipe, task.workload(samples)))
-        scorer.load()
-        yield task, actor, task.origin.load(actor.layout.trainer)

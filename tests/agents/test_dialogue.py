@@ -8,13 +8,21 @@ from typing import Literal
 
 import numpy as np
 import pytest
+from runs import recipe
 from scripted import calling, play
 
+import jaxrl
 from jaxrl import JaxrlError
 from jaxrl.agents.builtin import Search, Sql, calculator
+from jaxrl.agents.programs import agent_program
 from jaxrl.agents.toolbox import Tool
+from jaxrl.config import schema
+from jaxrl.data.examples import Transcriber, demonstration
+from jaxrl.episodes import Problem
 from jaxrl.models.folder import describe
 from jaxrl.models.tool_calls import CallFormat, ToolCall
+from jaxrl.models.vocabulary import add_tokens
+from jaxrl.rollouts.threads import Threads
 from jaxrl.trie import pack
 
 
@@ -231,3 +239,44 @@ def test_sql_only_reads(tmp_path):
     with pytest.raises(TimeoutError):
         sql("WITH RECURSIVE r(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM r) SELECT max(n) FROM r")
     assert path.read_bytes() == before and not other.exists()
+
+
+PLAN = "<Parallel><Outlines><Outline>1:p</Outline><Outline>2:q</Outline></Outlines>"
+THREADS = [calling("repeat", text=text) + "</Thread>" for text in "xy"]
+
+
+def test_threads_call_tools_and_are_taught_as_they_are_played(llama):
+    writer = Threads()
+    model = add_tokens(describe(llama), writer.tokens)[0]
+    played = play(model, [PLAN, *THREADS, "</Parallel>", "Done"], writer=writer, tools=[repeat])
+    plan, first, second, joined, last = played.calls
+    assert results(played) == ["xx", "yy"] and played.text == "Done"
+    assert (played.details["threads"], played.details["flaw"], played.details["turns"]) == ([2], None, 2)
+    assert '"x"' not in model.tokenizer.decode(second.context)
+    assert played.critical_path == played.length - len(first.tokens)
+    before = np.append(joined.context, joined.tokens)
+    np.testing.assert_array_equal(last.context[: len(before)], before)
+    assert "<tool_response>\nyy" in model.tokenizer.decode(last.context[len(before) :])
+
+    text = model.text(before[len(plan.context) :])
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": text}]
+    chat += [{"role": "tool", "content": result} for result in results(played)]
+    data = agent_program(schema.Agent(tools=[repeat]), model, schema.Data(), writer).data
+    problem = Problem(0, chat, plan.context, {"completion": "Done", "completion_start": 1})
+    (taught,) = demonstration(problem, Transcriber(model, data, writer, chains=True))
+    whole, alone, answer = taught.calls
+    np.testing.assert_array_equal(whole.tokens[:-1], before[len(plan.context) : -1])
+    np.testing.assert_array_equal(alone.context, second.context)
+    np.testing.assert_array_equal(answer.context[: len(before) - 1], before[:-1])
+
+
+def test_a_run_does_not_choose_the_code_that_its_reader_runs(llama, tmp_path):
+    (tmp_path / "tools.py").write_text('def echo(text: str):\n    """Say it."""\n    return text\n')
+    tool = f"{tmp_path}/tools.py:echo"
+    policy = jaxrl.load(
+        jaxrl.train(recipe(llama, tmp_path / "run", steps=1, agent={"tools": tool}), quiet=True)
+    )
+    with pytest.raises(JaxrlError, match="would run with your rights"):
+        policy.generate("Q")
+    ((answer,),) = policy.generate("Q", tools=[tool], max_tokens=4)
+    assert "Say it." in policy.model.text(answer.prompt_ids)

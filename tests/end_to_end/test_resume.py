@@ -141,3 +141,12 @@ def test_a_plugin_cannot_change_the_state_that_is_about_to_be_saved(llama, tmp_p
     with pytest.raises(ZeroDivisionError):
         jaxrl.train(recipe(llama, tmp_path, algorithm={"transforms": Counting}), **evaluation)
     assert restore_state(RunFolder(tmp_path).checkpoints / "1/state")["plugins"][-1] == {"steps": 1}
+
+
+def test_a_resume_says_which_plugin_files_changed(llama, tmp_path, caplog):
+    file = tmp_path / "mine.py"
+    settings = recipe(llama, tmp_path / "run", reward=f"{file}:size")
+    for steps, sign, warned in [(1, "+", False), (2, "+", False), (3, "-", True)]:
+        file.write_text(f"def size(completions):\n    return [{sign}len(text) for text in completions]\n")
+        jaxrl.train(settings, steps=steps, quiet=True)
+        assert (f"{file} changed" in caplog.text) == warned

@@ -142,7 +142,7 @@ def test_an_existing_agent_that_loops_is_ended_and_a_few_failures_stop_nothing(l
         ({"agent.function": lambda base_url, level: 1}, "missing a required argument: 'level'"),
         ({"agent.environment": dict}, "`reset` and `step`"),
         ({"agent.tools": "calculater"}, "Did you mean 'calculator'"),
-        ({"agent.tools": "calculator", "rollout.program": "threads"}, "single-turn"),
+        ({"agent.function": "mine.py:agent", "rollout.program": "threads"}, "single-turn"),
         ({"agent.tools": "sql"}, "needs `database`"),
         ({"reward": "code"}, "needs 'tests'"),
     ],

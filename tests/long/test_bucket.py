@@ -20,6 +20,7 @@ OUT = f"gs://{NAME}/run"
 # One process does all that follows the crash, since starting one costs more than any of it.
 AFTER_THE_CRASH = f"""
 import contextlib, json, numpy, tensorstore, jaxrl
+from jaxrl.storage import lock
 from jaxrl.storage.checkpoints import Saver, saved_steps
 from jaxrl.storage.folder import RunFolder
 
@@ -29,6 +30,7 @@ def refusal(out):
     except jaxrl.JaxrlError as error:
         return str(error)
 
+lock.RENEWAL_SECONDS, lock.TERM_SECONDS = 0.5, 4
 seen = dict(step=RunFolder("{OUT}").step())
 seen["metrics"] = jaxrl.train("{OUT}", quiet=True).metrics
 jaxrl.train("recipe.yaml", out="local", quiet=True)
@@ -39,6 +41,8 @@ for name, run in dict(bucket="{OUT}", local="local").items():
     numpy.savez(name + ".npz", **jaxrl.load(run).params)
     jaxrl.export(run, name + "-export")
 seen["foreign"], seen["absent"] = refusal("gs://{NAME}/photos"), refusal("gs://absent/run")
+with RunFolder("{OUT}").claim():
+    seen["second"] = refusal("{OUT}")
 
 notes = RunFolder("gs://{NAME}/notes").path
 seen["listings"] = []
@@ -120,6 +124,11 @@ def test_other_peoples_objects_and_a_missing_bucket_are_refused(bucket, seen):
     assert "holds other files, such as cat.jpg" in seen["foreign"]
     assert bucket.under("photos/") == {"cat.jpg": b"cat"}
     assert "does not exist" in seen["absent"]
+
+
+def test_a_second_job_is_refused_but_one_that_crashed_holds_up_nobody(bucket, seen):
+    assert "another run is writing" in seen["second"] and seen["metrics"][-1]["step"] == 3
+    assert bucket.under("run/")[".lock"] == b""
 
 
 def test_a_listing_shows_what_another_client_has_written_since_the_last(seen):

@@ -152,3 +152,13 @@ def test_a_split_job_carries_groups_over_stops_and_resumes(llama, tmp_path):
     assert sorted(rows) == sorted(choice.index for choice in Shuffle().select(range(10_000), 18, 0))
     assert 1 <= max(line["staleness/max"] for line in lines) <= 2
     assert all((line["logprob_gap"] < 1e-4) == (line["staleness/max"] == 0) for line in lines)
+
+
+def test_each_host_resumes_with_its_own_plugins_state(llama, tmp_path):
+    settings = recipe(llama, tmp_path / "run", steps=2, reward=f"{PLUGINS}:Tally", checkpoint={"every": 1})
+    file = write_recipe(settings, tmp_path / "recipe.yaml")
+    list(map(finish, launch("train", file)))
+    shutil.copytree(tmp_path / "run", tmp_path / "straight")
+    shutil.rmtree(tmp_path / "run/checkpoints/2")
+    list(map(finish, launch("train", file)))
+    assert course(tmp_path / "run") == course(tmp_path / "straight")
