@@ -28,7 +28,7 @@ def settings(system: str, workload: str) -> list[dict[str, Any]]:
         batching = {"micro_batch": sizes[0], "use_transformers_continuous_batching": True}
         return [*({"micro_batch": size} for size in sizes), batching]
     if system == "tunix":
-        return [{"micro_batch": 1}, {"micro_batch": 2}, {"micro_batch": 1, "engine": "vanilla_v2"}]
+        return [{"micro_batch": 1}, {"micro_batch": 2}]  # its `vanilla_v2` engine cannot run a Llama
     return [{}]
 
 

@@ -102,7 +102,7 @@ def run_trl(work: Workload, clock: Clock, out: str, micro_batch: int, **options:
     GRPOTrainer(str(clock.folder / "model"), clock, config, rows, callbacks=[timer]).train()
 
 
-def run_tunix(work: Workload, clock: Clock, out: str, micro_batch: int, engine: str = "vanilla") -> None:
+def run_tunix(work: Workload, clock: Clock, out: str, micro_batch: int) -> None:
     """`micro_batch` counts groups."""
     import jax
     import numpy as np
@@ -125,7 +125,7 @@ def run_tunix(work: Workload, clock: Clock, out: str, micro_batch: int, engine: 
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
     config = cluster.ClusterConfig(
         role_to_mesh=dict.fromkeys([cluster.Role.ACTOR, cluster.Role.REFERENCE, cluster.Role.ROLLOUT], mesh),
-        rollout_engine=engine,
+        rollout_engine="vanilla",
         training_config=cluster.RLTrainingConfig(
             actor_optimizer=optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(LEARNING_RATE)),
             eval_every_n_steps=clock.steps,
