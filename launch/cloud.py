@@ -45,7 +45,9 @@ def new_parser(description: str | None, read_slice: Callable[[str], Slice]) -> a
     return parser
 
 
-def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+def parse(parser: argparse.ArgumentParser, from_here: bool = True) -> argparse.Namespace:
+    """`from_here` says that the tokens come from this environment."""
+
     def refuse_tokens() -> None:
         if any(tokens.redact(word) != word for word in sys.argv[1:]):
             parser.error("an argument holds a token; tokens travel in the environment")
@@ -54,6 +56,10 @@ def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
     options = arguments.parse(parser)
     tokens.NAMES += [name for name in dict.fromkeys(options.token) if name not in tokens.NAMES]
     refuse_tokens()
+    if secret := dict(options.env).keys() & set(tokens.NAMES):
+        parser.error(f"--env would show {min(secret)} to others; tokens travel in the environment")
+    if from_here and (unset := set(options.token) - tokens.present().keys()):
+        parser.error(f"--token {min(unset)} is not set in this environment")
     options.env = {"JAXRL_COORDINATOR": "auto", "PYTHONUNBUFFERED": "1"} | dict(options.env)
     outs = [word for word in options.job if word.startswith("out=")]
     if options.job[0] == "train" and not (outs and outs[-1].startswith("out=gs://")):

@@ -24,8 +24,8 @@ class GcloudError(LaunchError):
     """gcloud exited with an error, which may pass."""
 
 
-def digest(*words: str) -> str:
-    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
 
 
 def run(command: list[str]) -> subprocess.CompletedProcess[str]:

@@ -109,7 +109,7 @@ def main() -> int:
     add("--selector", type=selector, action="append", default=[], help="another node label, as KEY=VALUE")
     add("--max-restarts", type=non_negative, default=3, help="after errors (default: 3)")
     add("--grace", type=non_negative, default=600, help="seconds allowed for a last save (default: 600)")
-    options = cloud.parse(parser)
+    options = cloud.parse(parser, from_here=False)
     manifest = json.dumps(jobset(options), indent=2, ensure_ascii=False)
     kubectl = ["kubectl", *([f"--namespace={options.namespace}"] if options.namespace else [])]
     create = [*kubectl, "create", "--filename=-"]

@@ -24,7 +24,7 @@ class Launch:
         self.options = options
         self.resource = QueuedResource(options)
         self.workers = Workers(self.resource, archive)
-        self.running = f"running {digest(*options.job)}"
+        self.running = f"running {digest(options.job, options.env)}"
         self.claimed = False  # the slice is known to be this job's, and so ours to delete
         self.started = False  # the job may be running on it
 

@@ -21,7 +21,7 @@ def pack(archive: Path, files: list[Path], job: list[str], env: dict[str, str]) 
     variables = [f"{name}={value}" for name, value in (env | tokens.present()).items()]
     lists = {"arguments": job, "tokens": variables}
     contents = {name: b"".join(os.fsencode(word) + b"\0" for word in words) for name, words in lists.items()}
-    contents["digest"] = digest(*job).encode()
+    contents["digest"] = digest(job, env).encode()
     archive.touch(mode=0o600)
     with tarfile.open(archive, "w:gz") as tar:
         for path in files:

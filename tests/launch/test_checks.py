@@ -33,3 +33,11 @@ def test_the_shell_scripts_pass_shellcheck():
     shellcheck = Path(sysconfig.get_path("scripts"), "shellcheck")
     done = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--env=HF_TOKEN=other", "would show HF_TOKEN"), ("--token=UNSET", "is not set")]
+)
+def test_a_secret_is_neither_shown_nor_silently_missing(sandbox, option, message):
+    done = sandbox.run("skypilot.py", "--tpu=v6e-16", option)
+    assert done.returncode == 2 and message in done.stderr and not sandbox.calls()
