@@ -31,9 +31,7 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
 def commands(folder: Path) -> None:
     def run(line: str, n: int = 1) -> None:
         words = line.format(n=n, steps=STEPS * n, rows=200 * n, answers=7 * n).split()
-        subprocess.run(
-            [sys.executable, "-m", "jaxrl", *words], cwd=folder, check=True, stdout=subprocess.DEVNULL
-        )
+        subprocess.run([sys.executable, "-m", "jaxrl", *words], cwd=folder, check=True, capture_output=True)
 
     recipe = {"model": "builtin:toy", "init": "random", "reward": "exact", "optimizer.lr": 1e-3}
     recipe |= {
@@ -57,10 +55,10 @@ def commands(folder: Path) -> None:
 
 
 def calls(model: Path) -> None:
-    rng, policy = random.Random(0), jaxrl.load(model)
+    policy = jaxrl.load(model)
 
     def texts(count: int) -> list[str]:
-        return [word_problem(rng) for _ in range(count)]
+        return [word_problem(random.Random(i)) for i in range(count)]
 
     def score(n: int) -> None:
         answers = [f"{text} So it is \\boxed{{{i}}}." for i, text in enumerate(texts(3000 * n))]
@@ -73,7 +71,7 @@ def calls(model: Path) -> None:
             return client.completions.create(model="toy", prompt=text, max_tokens=20)
 
         for name, action in {
-            "generate, 70 prompts": lambda n: policy.generate(texts(70 * n), max_tokens=20),
+            "generate, 70 prompts": lambda n: policy.generate(texts(70 * n), max_tokens=20, seed=0),
             "logprobs, 70 lists": lambda n: policy.logprobs([list(t.encode()[:60]) for t in texts(70 * n)]),
             "rewards.math, 3,000 answers": score,
             "serve, 70 requests": lambda n: list(pool.map(ask, texts(70 * n))),

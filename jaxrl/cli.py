@@ -70,13 +70,14 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     chat: Annotated[bool | None, typer.Option(help="Whether to apply the chat template.")] = None,
     tool: Annotated[
-        list[str] | None, typer.Option(help="A tool, such as file.py:function. Repeatable.")
+        list[str] | None, typer.Option(help="A tool, as a recipe names it. Repeat for each.")
     ] = None,
     no_tools: Annotated[bool, typer.Option("--no-tools", help="Offer none of the run's tools.")] = False,
     seed: int = 0,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt."""
+    tools = [parse_overrides([f"agent.tools={text}"])["agent.tools"] for text in tool or ()]
     policy = api.load(model, **parse_overrides(overrides or [], Setup))
     from rich.console import Console
 
@@ -98,7 +99,7 @@ def generate(
             stop=stop or (),
             seed=seed,
             threads=threads,
-            tools=[] if no_tools else tool or None,
+            tools=[] if no_tools else tools or None,
             watch=watch,
             **formatting,
         )

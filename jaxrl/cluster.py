@@ -39,7 +39,7 @@ class _Watchdog:
             phase, since = latest = self._latest
             message = f"Process {jax.process_index()} has been {phase} for {time.monotonic() - since:.0f} s"
             if time.monotonic() - since > deadline:
-                _quit(f"{message}, and gives up. If that is normal here, raise JAXRL_STALL_SECONDS.")
+                quit_now(f"{message}, and gives up. If that is normal here, raise JAXRL_STALL_SECONDS.")
             if time.monotonic() - since > deadline / 6 and warned is not latest:
                 log.warning(f"{message}.")
                 warned = latest
@@ -90,12 +90,12 @@ def together() -> Iterator[None]:
     except Stopped:
         raise
     except BaseException as error:
-        _quit(f"Process {jax.process_index()} failed: {error}", trace=not isinstance(error, JaxrlError))
+        quit_now(f"Process {jax.process_index()} failed: {error}", trace=not isinstance(error, JaxrlError))
     finally:
         done.set()
 
 
-def _quit(reason: str, trace: bool = False) -> NoReturn:
+def quit_now(reason: str, trace: bool = False) -> NoReturn:
     """A normal exit would wait minutes for the other processes. They notice this one, and exit too."""
     log.error(reason, exc_info=trace)
     sys.stdout.flush()

@@ -32,6 +32,7 @@ class Turn:
     seconds: float = 0.0  # that tools or the environment took
     events: dict[str, int] = field(default_factory=dict)  # by the names in EVENTS
     advantage: float | None = None  # stands in for the method's
+    partial: bool = False  # whether a later call goes on with the same answer, as after a fork
 
     def count(self, *events: str) -> None:
         for event in events:
@@ -39,7 +40,7 @@ class Turn:
 
     @property
     def executed(self) -> bool:
-        return not self.events.keys() & {"malformed", "errors", "timeouts"}
+        return not self.partial and not self.events.keys() & {"malformed", "errors", "timeouts"}
 
 
 @dataclass(frozen=True, eq=False)

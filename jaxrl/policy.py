@@ -157,7 +157,8 @@ class Policy:
     def _own_tools(self) -> list[schema.Plugin]:
         """A model may come from anyone, so its folder cannot choose code to run with the user's rights."""
         for tool in self._agent.tools:
-            if tool.name not in TOOLS or tool.options.get("isolation") == "none":
+            names_code = "task:" in str(tool.options.get("corpus")).lower()
+            if tool.name not in TOOLS or tool.options.get("isolation") == "none" or names_code:
                 raise JaxrlError(
                     f"{self._setup.model} was trained with the tool {tool.name}, which would run with your rights. "
                     "Name its tools yourself, with `tools=[...]` or --tool, or give `tools=[]` or --no-tools."

@@ -45,6 +45,10 @@ class Dialogue:
         offered = {"tools": self.toolbox.schemas} if self.toolbox.schemas else {}
         self.data = data.model_copy(update={"template_kwargs": data.template_kwargs | offered})
         self._format = model.tokenizer.call_format if offered else None
+        if self._format and not self._format.opening and getattr(writer, "width", 1) > 1:
+            raise JaxrlError(
+                "This model's tool call is a whole answer, so none of its threads could make one."
+            )
         self._encoder = Encoder(model.tokenizer, self.data, model.arch.vocab)
         self.chains = settings.history == "all"  # whether each context goes on from the one before
         self._kind: Any = None
@@ -92,9 +96,10 @@ class Dialogue:
         while True:
             said = await self._answer(rollout, self._context(rollout, opening, history))
             text, began, turn = self.model.text(said.tokens), time.perf_counter(), said.turn
-            content, requests = self._format.read(text) if self._format else (text, [])
+            requests = self._format.read(text)[1] if self._format else []
             messages.append({"role": "assistant", "content": text})
-            if requests and not any(request.flaw for request in requests):
+            if self._format and requests and not any(request.flaw for request in requests):
+                content = self._format.rewritten(text, lambda _: "").rstrip()
                 messages[-1] |= {"content": content, "tool_calls": [request.plain() for request in requests]}
             out_of_turns = len(history) + 1 == self.settings.max_turns
             last, done = out_of_turns or said.cut_off, not (requests or environment)

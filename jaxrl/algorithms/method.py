@@ -109,6 +109,8 @@ def _check(settings: Algorithm, rollout: Rollout) -> None:
     examples = settings.examples
     if settings.loss.name in _ON_PAIRS and (not examples or examples.name in ("demonstration", "rated")):
         raise JaxrlError(f"algorithm.loss: {settings.loss.name} needs `algorithm.examples: pairs`.")
+    if settings.advantage.name in COMPARING and examples and examples.name in ("demonstration", "rated"):
+        raise JaxrlError("algorithm.advantage compares a group's answers, and an example has only one.")
     if settings.scalar and (settings.kl or settings.entropy or settings.penalty):
         raise JaxrlError("A reward model has no probabilities, so it takes no KL or entropy term.")
     if examples and settings.sampling:

@@ -113,9 +113,7 @@ class Transcriber:
             return [self._call(*reading(self._model, self._data, prompt, text))]
         tokenizer, context = self._model.tokenizer, self._encoder.ids(prompt).tolist()
         if self._data.template_kwargs.get("tools"):
-            content, calls = CallFormat().read(text)
-            if not any(call.flaw for call in calls):
-                text = tokenizer.call_format.write(content, calls)
+            text = CallFormat().rewritten(text, lambda call: tokenizer.call_format.write("", [call]))
         if before and self._chains and not isinstance(prompt, str):
             replies = list(itertools.takewhile(lambda m: m["role"] != "assistant", reversed(prompt)))
             replies.reverse()

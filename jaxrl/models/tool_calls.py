@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.errors import JaxrlError
@@ -73,6 +73,17 @@ class CallFormat(NamedTuple):
             return text, []
         parts = text[start:].split(self.opening.strip())[1:] if self.opening else [text]
         return text[:start].rstrip(), list(map(self._call, parts))
+
+    def rewritten(self, text: str, write: Callable[[ToolCall], str]) -> str:
+        """With each readable call as `write` gives it. Text between calls, such as threads' tags, stays."""
+        start, opening = self.start(text), self.opening.strip()
+        if start == len(text):
+            return text
+        pieces = [text[:start]]
+        for part in text[start:].split(opening)[1:] if opening else [text]:
+            call, after = self._call(part), part.rpartition(self.closing.strip())[2] if opening else ""
+            pieces.append(opening + part if call.flaw else write(call) + after)
+        return "".join(pieces)
 
     def _call(self, part: str) -> ToolCall:
         try:

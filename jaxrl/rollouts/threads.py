@@ -40,7 +40,10 @@ class Threads:
     async def __call__(self, rollout: Rollout) -> list[int]:
         response: list[int] = []
         forks: list[int] = []
-        flaw, details = await self._write(rollout, response, forks), rollout.details
+        earlier, details = len(rollout.calls), rollout.details
+        flaw = await self._write(rollout, response, forks)
+        for call in rollout.calls[earlier:-1]:
+            call.turn.partial = True
         # An agent's episode has several answers.
         details |= {"threads": details.get("threads", []) + forks, "flaw": details.get("flaw") or flaw}
         return response

@@ -10,6 +10,7 @@ import filelock
 from etils import epath
 
 from jaxrl import files
+from jaxrl.cluster import quit_now
 from jaxrl.errors import JaxrlError
 
 RENEWAL_SECONDS, TERM_SECONDS = 8, 30
@@ -42,6 +43,8 @@ def _lease(path: epath.Path) -> Iterator[None]:
             with contextlib.suppress(
                 Exception
             ):  # the next try may pass, and the run's own writes will report it
+                if not path.read_text().startswith(own):  # even a last save would damage the other's run
+                    quit_now(f"The lease on {path.parent} ran out, and another job has taken it.")
                 write()
 
     if found := path.exists() and path.read_text():
@@ -61,4 +64,5 @@ def _lease(path: epath.Path) -> Iterator[None]:
         done.set()
         thread.join()
         with contextlib.suppress(Exception):  # then it runs out
-            path.write_text("")
+            if path.read_text().startswith(own):
+                path.write_text("")

@@ -98,3 +98,5 @@ def _cache_compilations() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache / "jaxrl"))
+        # JAX keeps only what took a second to compile, and the smaller programs add up to several.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

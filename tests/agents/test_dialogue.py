@@ -1,6 +1,7 @@
 """Tools and environments, with the policy's answers dictated."""
 
 import asyncio
+import re
 import sqlite3
 import threading
 import time
@@ -252,6 +253,8 @@ def test_threads_call_tools_and_are_taught_as_they_are_played(llama):
     plan, first, second, joined, last = played.calls
     assert results(played) == ["xx", "yy"] and played.text == "Done"
     assert (played.details["threads"], played.details["flaw"], played.details["turns"]) == ([2], None, 2)
+    assert played.details["messages"][0]["content"].endswith("2:</Thread>\n</Parallel>")
+    assert [call.turn.executed for call in played.calls] == [False, False, False, True, True]
     assert '"x"' not in model.tokenizer.decode(second.context)
     assert played.critical_path == played.length - len(first.tokens)
     before = np.append(joined.context, joined.tokens)
@@ -278,5 +281,10 @@ def test_a_run_does_not_choose_the_code_that_its_reader_runs(llama, tmp_path):
     )
     with pytest.raises(JaxrlError, match="would run with your rights"):
         policy.generate("Q")
+    recorded = tmp_path / "run/config.yaml"
+    corpus = f"name: search\n    corpus: task:{tool}"
+    recorded.write_text(re.sub(r"name:\s+\S+:echo", corpus, recorded.read_text()))
+    with pytest.raises(JaxrlError, match="the tool search, which would run"):
+        jaxrl.load(tmp_path / "run").generate("Q")
     ((answer,),) = policy.generate("Q", tools=[tool], max_tokens=4)
     assert "Say it." in policy.model.text(answer.prompt_ids)

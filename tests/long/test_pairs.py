@@ -42,6 +42,7 @@ REFUSED = {
 PAIRS = [
     pair for pair in itertools.combinations(FEATURES, 2) if not FEATURES[pair[0]].keys() & FEATURES[pair[1]]
 ]
+PAIRS.remove(("own-advantage", "supervised"))  # demonstrations all have one reward, so it is rightly zero
 SAMPLE = {("threads", "tools"), ("staleness", "critic"), ("tools", "prefix")}
 SAMPLE |= set(random.Random(0).sample(PAIRS, min(int(os.environ.get("PAIRS", 8)), len(PAIRS))))
 

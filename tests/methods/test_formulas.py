@@ -250,6 +250,7 @@ def test_a_loss_gets_a_reference_only_if_it_reads_one():
         ({"algorithm.loss": "dpo"}, "examples: pairs"),
         ({"algorithm": "reward-model", "algorithm.kl": 0.1}, "no KL"),
         ({"algorithm": "dpo", "algorithm.sampling": "dynamic"}, "nothing is sampled"),
+        ({"algorithm": "sft", "algorithm.advantage": "leave-one-out"}, "has only one"),
         ({"algorithm.transforms": "greedy-baseline"}, "needs `greedy`"),
         ({"algorithm": "rloo", "rollout.group_size": 1}, "at least 2"),
         ({"algorithm.kl": {"from": 1}}, "to field required"),

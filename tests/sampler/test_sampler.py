@@ -140,3 +140,12 @@ def test_another_layout_or_dtype_is_converted_on_the_devices(llama, mesh, dtype)
     with jax.transfer_guard("disallow"), actor.sampler.borrow(params, 0):
         table = actor.sampler.params[EMBEDDING]
         assert (table.dtype, table.is_fully_replicated) == (dtype, True)
+
+
+def test_each_position_has_randomness_of_its_own(tmp_path):
+    """This model finds all tokens equally likely, so a key that was used twice would repeat one."""
+    actor, params = make_actor(write_chain(tmp_path, {}))
+    tokens = np.concatenate(
+        [c.tokens for c in calls_of(play(actor, params, [[5, 6]], size=8, max_tokens=24))]
+    )
+    assert len(tokens) > 100 and (tokens[1:] == tokens[:-1]).mean() < 0.05
