@@ -15,6 +15,7 @@ from jaxrl.config.load import load_recipe
 from jaxrl.layout.memory import kv_bytes, shard
 from jaxrl.layout.roofline import forward_flops
 from jaxrl.reporting.clock import Clock
+from jaxrl.training import heap
 from jaxrl.training.job import open_job
 
 
@@ -83,4 +84,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with heap.reused():
+        main()
