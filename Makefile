@@ -3,11 +3,13 @@ VENV ?= .venv
 PEERS := .venv-peers
 TUNIX := .venv-tunix
 TESTS ?= tests
+# A CPU step touches gigabytes of fresh memory, which costs less in large pages.
+HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 
 .PHONY: quickstart install test test-long test-parity lint benchmark
 
 quickstart: install
-	$(VENV)/bin/jaxrl train quickstart
+	$(HUGE_PAGES) $(VENV)/bin/jaxrl train quickstart
 
 install: $(VENV)/.installed
 
@@ -27,7 +29,7 @@ lint: install
 	$(VENV)/bin/lint-imports
 
 benchmark: install $(PEERS)/.installed $(TUNIX)/.installed
-	$(VENV)/bin/python benchmarks/step.py --trl $(PEERS)/bin/python --tunix $(TUNIX)/bin/python $(ARGS)
+	$(HUGE_PAGES) $(VENV)/bin/python benchmarks/step.py --trl $(PEERS)/bin/python --tunix $(TUNIX)/bin/python $(ARGS)
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

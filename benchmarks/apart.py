@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import os
 import resource
 import subprocess
 import sys
@@ -10,20 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=1000000000000"
-
-
-def environment(python: str) -> dict[str, str]:
-    """jaxrl has malloc reuse freed memory, so that is done for the peers too."""
-    return os.environ | ({} if python == sys.executable else {"GLIBC_TUNABLES": _MALLOC})
-
 
 def apart(python: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
     """The function's result and the process's peak GB. Arguments and result travel as JSON."""
     order = [Path(function.__code__.co_filename).stem, function.__name__, arguments, options]
-    done = subprocess.run(
-        [python, __file__, json.dumps(order)], capture_output=True, text=True, env=environment(python)
-    )
+    done = subprocess.run([python, __file__, json.dumps(order)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr[-2000:])
     return json.loads(done.stdout.splitlines()[-1])

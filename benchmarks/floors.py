@@ -15,7 +15,6 @@ from jaxrl.config.load import load_recipe
 from jaxrl.layout.memory import kv_bytes, shard
 from jaxrl.layout.roofline import forward_flops
 from jaxrl.reporting.clock import Clock
-from jaxrl.training import heap
 from jaxrl.training.job import open_job
 
 
@@ -84,5 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with heap.reused():
-        main()
+    main()

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from apart import environment
 from workloads import CPU, SHAPES, WORKLOADS, prepare
 
 WARM_UP = 1
@@ -36,7 +35,7 @@ def settings(system: str, workload: str) -> list[dict[str, Any]]:
 def measure(python: str, system: str, workload: str, folder: Path, steps: int, options: dict) -> dict | None:
     command = [python, HERE / "systems.py", system, workload, folder, steps, json.dumps(options)]
     launched = time.time()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=environment(python))
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
         print(f"  {system:<6} {options} failed with status {done.returncode}:\n{done.stderr[-1500:]}")
         return None

@@ -59,7 +59,7 @@ def train(recipe: RecipeLike = None, /, *, quiet: bool = False, **overrides: Any
     plan = load_plan(recipe, overrides)
     from jaxrl import cluster, distributed
     from jaxrl.stages import run_stages
-    from jaxrl.training import heap, interrupts, loop
+    from jaxrl.training import interrupts, loop
     from jaxrl.training.job import open_job
 
     def run(settings: Recipe) -> Any:
@@ -67,7 +67,7 @@ def train(recipe: RecipeLike = None, /, *, quiet: bool = False, **overrides: Any
             finished = loop.run(job, stop, quiet) and not distributed.agree([stop()])[0]
         return job.folder if finished else stop.leave()
 
-    with heap.reused(), cluster.together():
+    with cluster.together():
         folder = run(plan) if isinstance(plan, Recipe) else run_stages(plan, run)
     return Run(str(folder.path))
 

@@ -172,8 +172,6 @@ def _paced(launches: Iterable[Any], wait: Wait | None) -> list[Any]:
     results = []
     for result in launches:
         results.append(result)
-        if not wait and jax.default_backend() == "cpu":  # a queued launch would hold a second workspace
-            jax.block_until_ready(result)
         if wait and len(results) >= _QUEUED:
             wait(jax.tree.leaves(results[-_QUEUED])[0])
     if wait and results:
