@@ -69,21 +69,24 @@ class CallFormat(NamedTuple):
 
     def read(self, text: str) -> tuple[str, list[ToolCall]]:
         """What is said before the calls, and the calls."""
-        if (start := self.start(text)) == len(text):
-            return text, []
-        parts = text[start:].split(self.opening.strip())[1:] if self.opening else [text]
-        return text[:start].rstrip(), list(map(self._call, parts))
+        before, parts = self._split(text)
+        return before.rstrip() if parts else text, list(map(self._call, parts))
 
     def rewritten(self, text: str, write: Callable[[ToolCall], str]) -> str:
         """With each readable call as `write` gives it. Text between calls, such as threads' tags, stays."""
-        start, opening = self.start(text), self.opening.strip()
-        if start == len(text):
-            return text
-        pieces = [text[:start]]
-        for part in text[start:].split(opening)[1:] if opening else [text]:
-            call, after = self._call(part), part.rpartition(self.closing.strip())[2] if opening else ""
-            pieces.append(opening + part if call.flaw else write(call) + after)
+        before, parts = self._split(text)
+        pieces = [before]
+        for part in parts:
+            call = self._call(part)
+            after = part.rpartition(self.closing.strip())[2] if self.opening else ""
+            pieces.append(self.opening.strip() + part if call.flaw else write(call) + after)
         return "".join(pieces)
+
+    def _split(self, text: str) -> tuple[str, list[str]]:
+        """The text before the first call, and what follows each call's opening."""
+        if (start := self.start(text)) == len(text):
+            return text, []
+        return text[:start], text[start:].split(self.opening.strip())[1:] if self.opening else [text]
 
     def _call(self, part: str) -> ToolCall:
         try:

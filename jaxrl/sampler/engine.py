@@ -12,7 +12,7 @@ import numpy as np
 from jaxrl import distributed
 from jaxrl.episodes import Call, Finish, Ids
 from jaxrl.errors import JaxrlError, if_out_of_memory
-from jaxrl.layout import PAGE_SIZE, Layout
+from jaxrl.layout import Layout
 from jaxrl.models.decoder import Params
 from jaxrl.models.families import Architecture
 from jaxrl.profile import phase
@@ -41,7 +41,7 @@ class Sampler:
         self.arch, self.layout, self.to_text = arch, layout, to_text
         self.on = on = layout.sampler
         self.programs, self.geometry = programs(arch, on), geometry_of(layout)
-        self.page_size = PAGE_SIZE[on.platform]
+        self.page_size = layout.page_size
         hosts = [[device.process_index for device in replica.flat] for replica in on.mesh.devices]
         self.owners = [processes[0] for processes in hosts]
         self.replicas = [r for r, owner in enumerate(self.owners) if owner == jax.process_index()]

@@ -35,15 +35,17 @@ def _lease(path: epath.Path) -> Iterator[None]:
     """The holder keeps renewing `ID TIME`, and empties it at the end. That of a job that crashed runs out."""
     own, done = uuid.uuid4().hex, threading.Event()
 
+    def held() -> bool:
+        return path.read_text().startswith(own)
+
     def write() -> None:
         path.write_text(f"{own} {time.time()}")
 
     def renew() -> None:
         while not done.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(
-                Exception
-            ):  # the next try may pass, and the run's own writes will report it
-                if not path.read_text().startswith(own):  # even a last save would damage the other's run
+            # The next try may pass, and the run's own writes will report a lasting fault.
+            with contextlib.suppress(Exception):
+                if not held():  # even a last save would damage the other's run
                     quit_now(f"The lease on {path.parent} ran out, and another job has taken it.")
                 write()
 
@@ -55,7 +57,7 @@ def _lease(path: epath.Path) -> Iterator[None]:
             time.sleep(1)
     write()
     time.sleep(_SETTLING_SECONDS)
-    if not path.read_text().startswith(own):
+    if not held():
         raise TimeoutError
     (thread := threading.Thread(target=renew, daemon=True)).start()
     try:
@@ -64,5 +66,5 @@ def _lease(path: epath.Path) -> Iterator[None]:
         done.set()
         thread.join()
         with contextlib.suppress(Exception):  # then it runs out
-            if path.read_text().startswith(own):
+            if held():
                 path.write_text("")
