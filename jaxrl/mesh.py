@@ -52,6 +52,11 @@ class Placement:
         return "float32" if self.float32_head else self.dtype
 
     @property
+    def lone_cpu(self) -> bool:
+        """Whether one CPU device both samples and trains."""
+        return self.platform == "cpu" and self.mesh.size == 1 and not self.apart
+
+    @property
     def rows(self) -> int:
         """B: how many rows run side by side."""
         return self.mesh.shape["data"] * self.mesh.shape["fsdp"]

@@ -25,10 +25,10 @@ from jaxrl.sampler.device import Programs
 from jaxrl.sampler.engine import decode_rows
 from jaxrl.schedules import Schedules
 from jaxrl.storage.origin import open_model
+from jaxrl.training import device
 from jaxrl.training.cast import Cast, with_trained_parts
 from jaxrl.training.columns import Columns, episode_tables
 from jaxrl.training.optimizer import moments
-from jaxrl.training.passes import Passes
 from jaxrl.trie import pack
 
 DEFAULT_PROMPT_TOKENS = 512
@@ -140,9 +140,10 @@ def trace_train(arch: Architecture, layout: Layout, tokens: int, objective: Obje
     if objective.per_episode:
         columns = columns._replace(slot=np.zeros((tokens, 2), np.int32))
         table = next(episode_tables(packed, columns, objective, lambda _: zeros))
-    step, params = Passes(arch, on, layout.remat, layout.scan).accumulate, abstract_params(arch, on)
-    rows = _as_rows((packed.batches[0][0], columns), on)
-    return step.trace(objective, trained(arch, params), params, *rows, table, np.float32(1), np.float32(0))
+    step, params = device.Programs(arch, on, layout.remat, layout.scan).accumulate, abstract_params(arch, on)
+    row, columns = _as_rows((packed.batches[0][0], columns), on)
+    batch = device.MicroBatch(row, columns, table, np.float32(1), np.float32(0))
+    return step.trace(objective, trained(arch, params), params, batch)
 
 
 def trace_decode(arch: Architecture, layout: Layout) -> Any:

@@ -9,6 +9,13 @@ from jaxrl.kernels.softmax import MASKED
 from jaxrl.mesh import Placement
 
 CHUNK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
+_CPU_IDS = 1024  # in a block of the head, so that its logits stay in the cache
+
+
+def block_ids(ids: int, on: Placement) -> int:
+    """A head of `ids` rows is taken in blocks of this many. With no divisor near the wanted size, it is one."""
+    least = -(-ids // _CPU_IDS) if on.platform == "cpu" else 1
+    return next((ids // n for n in range(least, 8 * least) if ids % n == 0), ids)
 
 
 @jax.named_call
@@ -35,15 +42,17 @@ def token_logprobs(
     def one_shard(hidden: jax.Array, head: jax.Array, count: jax.Array, *rest: jax.Array) -> tuple:
         parents, tokens, temperature = rest
         first = lax.axis_index("tensor") * len(head) if sliced else 0
-        normaliser, mean = _moments(chunk, hidden, head, count, vocab - first, temperature)
+        size = block_ids(len(head), on)
+        blocks = head.reshape(-1, size, head.shape[1]), vocab - first - jnp.arange(0, len(head), size)
+        normaliser, mean = lax.map(lambda b: _moments(chunk, hidden, b[0], count, b[1], temperature), blocks)
         local = tokens - first
         logit = einsum("te,te->t", hidden[parents], head[local.clip(0, len(head) - 1)]) / temperature
         logit = jnp.where((local >= 0) & (local < len(head)), logit, 0)
-        return normaliser[None, parents], mean[None, parents], logit[None]
+        return normaliser[:, parents], mean[:, parents], logit[None]
 
     rows, shards = ("batch",), ("batch", *head_axes)
     run = on.per_row(one_shard, [rows, head_axes, rows, rows, rows, ()], [shards] * 3)
-    # Each is [B, shards, targets].
+    # Each is [B, blocks of all shards, targets], but the logits have one entry a shard.
     normalisers, means, logits = run(hidden, head, count, parents, tokens, temperature)
     normaliser = jax.nn.logsumexp(normalisers, axis=1)
     entropy = normaliser - (jax.nn.softmax(normalisers, axis=1) * means).sum(1)

@@ -106,6 +106,8 @@ def _xla_backward(
 
     def query_block(d_keys: tuple, inputs: tuple) -> tuple[tuple, jax.Array]:
         i, normaliser, q, d_out, delta = inputs
+        # The keys' gradients add up transposed, so that these are turned once and no block of scores ever is.
+        q_turned, d_out_turned = lax.optimization_barrier((q.mT, d_out.mT))
 
         def key_block(step: jax.Array, grads: tuple) -> tuple:
             dq, dk, dv = grads
@@ -115,16 +117,16 @@ def _xla_backward(
             j = keys.order[i, step]
             return (
                 dq + einsum("hqk,hkd->hqd", d_scores, k),
-                dk.at[j].add(einsum("hqk,hqd->hkd", d_scores, q)),
-                dv.at[j].add(einsum("hqk,hqd->hkd", weights.astype(q.dtype), d_out)),
+                dk.at[j].add(einsum("hdq,hqk->hdk", q_turned, d_scores)),
+                dv.at[j].add(einsum("hdq,hqk->hdk", d_out_turned, weights.astype(q.dtype))),
             )
 
         dq, dk, dv = lax.fori_loop(0, keys.counts[i], key_block, (jnp.zeros(q.shape), *d_keys))
         return (dk, dv), dq
 
-    zeros = jnp.zeros(keys.k.shape)
+    zeros = jnp.zeros(keys.k.mT.shape)
     (dk, dv), dq = lax.scan(query_block, (zeros, zeros), (jnp.arange(len(zeros)), normaliser, *folded))
-    return tuple(unfold(grad, block).astype(q.dtype) for grad in (dq, dk, dv))
+    return tuple(unfold(grad, block).astype(q.dtype) for grad in (dq, dk.mT, dv.mT))
 
 
 def _forward(window: int | None, on: Placement, *inputs: jax.Array) -> tuple[jax.Array, tuple]:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import jax.numpy as jnp
 
-from jaxrl.kernels.logprobs import CHUNK
+from jaxrl.kernels.logprobs import CHUNK, block_ids
 from jaxrl.layout.records import Layout, Workload
 from jaxrl.mesh import Axes, Placement
 from jaxrl.models.decoder import trained, weights
@@ -75,16 +75,18 @@ def training(arch: Architecture, layout: Layout, tokens: int) -> Parts:
     on, depth = layout.trainer, len(arch.layers)
     size, fsdp, products = itemsize(on), on.mesh.shape["fsdp"], _products(arch, on)
     layers = shard(arch, on, tables=False)
-    if layout.scan or on.platform != "cpu":
-        copies, kept = 2 * layers, arch.width if layout.remat else products
-    else:  # on a CPU, all unrolled layers may be gathered or recomputed at once
-        copies, kept = layers * (2 * fsdp if fsdp > 1 else 1), products
-
-    copies -= layers if arch.lora else 0  # frozen weights have no gradients
+    frozen = bool(arch.lora)  # such weights have no gradients
+    kept = arch.width if layout.remat else products
+    if layout.layerwise:  # weights are copied only to be cast
+        copies = layers * (on.dtype != "float32" and not frozen)
+    elif layout.scan or on.platform != "cpu":
+        copies = layers * (2 - frozen)
+    else:  # on CPUs, all unrolled layers may be gathered or recomputed at once
+        copies, kept = layers * ((2 * fsdp if fsdp > 1 else 1) - frozen), products
 
     # The head's backward pass ends before the layers' begins, and leaves only its gradient behind.
     vocab = _vocab(arch, on)
-    head, logits = vocab * arch.width, vocab * min(tokens, CHUNK[on.platform])
+    head, logits = vocab * arch.width, block_ids(vocab, on) * min(tokens, CHUNK[on.platform])
     in_head = (jnp.dtype(on.head_dtype).itemsize + 8) * head + 8 * logits
     in_layer = (
         4 * head + 2 * size * layers * fsdp / depth + 4 * _BACKWARD_COPIES[on.dtype] * tokens * products
@@ -93,7 +95,7 @@ def training(arch: Architecture, layout: Layout, tokens: int) -> Parts:
         "gradients": 4 * _trained(arch, on),
         "weight_copies": size * copies,  # in the compute dtype, with this pass's gradients
         "activations": size * depth * tokens * kept,
-        "workspace": max(in_head, in_layer),
+        "workspace": in_layer if layout.layerwise else max(in_head, in_layer),
     }
 
 

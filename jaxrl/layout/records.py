@@ -47,6 +47,11 @@ class Layout:
     long_prompts: bool = False  # whether they are over twice as long as answers
 
     @property
+    def layerwise(self) -> bool:
+        """Whether the trainer runs a layer at a time, and keeps its buffers between steps."""
+        return self.trainer.lone_cpu and not self.scan
+
+    @property
     def page_size(self) -> int:
         return PAGE_SIZE[self.sampler.platform]
 

@@ -27,6 +27,7 @@ _ROW_TOKENS: dict[str, tuple[int, ...]] = {
     "gpu": (8192, 4096, 2048, 1024),
     "tpu": (8192, 4096, 2048, 1024),
 }
+_LONE_CPU_TOKENS = 1536  # run a layer at a time, it has room for longer rows
 # A replica that spans hosts makes them exchange every batch, which no roofline shows.
 _SPANNING_PENALTY = 2
 
@@ -118,6 +119,9 @@ class Search:
         return self._beside_sampler(layout) | memory.sampling(self.arch, layout)
 
     def _beside_sampler(self, layout: Layout) -> Parts:
+        if layout.layerwise and self.work.training:
+            kept = memory.training(self.arch, layout, memory.longest_row(layout, self.work))
+            return self._resident(layout) | {"trainer_buffers": sum(kept.values())}
         return {} if layout.sampler.apart else self._resident(layout)
 
     def _excess(self, parts: Parts) -> float:
@@ -144,12 +148,14 @@ class Search:
     def _passes(self, on: Placement) -> Iterator[Layout]:
         """The ways to train on one mesh, with no sampler yet."""
         given, lengths = self.setup.trainer, _ROW_TOKENS[on.platform]
+        if on.lone_cpu:
+            lengths = (_LONE_CPU_TOKENS, *lengths)
         if on.platform == "cpu" and self.work.group_size > 1 and self.work.prompt_tokens > _LONG_PROMPT:
-            lengths = (2 * lengths[0], *lengths)
+            lengths = (2 * lengths[-1], *lengths)
         for remat in (False, True) if given.remat is None else (given.remat,):
-            # Unrolled layers are faster on a CPU, but there only a scan keeps gathered weights and
-            # recomputed products to one layer at a time.
-            scan = on.platform != "cpu" or remat or on.mesh.shape["fsdp"] > 1
+            # A scan is slow on CPUs, but across several only it keeps gathered weights and recomputed
+            # products to one layer at a time.
+            scan = on.platform != "cpu" or (remat and not on.lone_cpu) or on.mesh.shape["fsdp"] > 1
             scan = scan if given.scan is None else given.scan
             for row_tokens in (given.row_tokens,) if given.row_tokens else lengths:
                 yield Layout(on, on, row_tokens, remat, scan, 0, 0, self.work.longest)

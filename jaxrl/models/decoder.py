@@ -160,9 +160,21 @@ class Decoder(nnx.Module):
         """[V, E]."""
         return (self.embedding if self.arch.tied else self.untied_head)[...].astype(on.head_dtype)
 
+    def embed(self, tokens: jax.Array, on: Placement) -> jax.Array:
+        """tokens [B, T] give the first layer's input [B, T, E]."""
+        # Each FSDP shard looks up its columns for all its peers' rows. Left to itself, the compiler may
+        # gather every row of the batch on every device.
+        x = self.embedding[...][on.constrain(tokens, "replica")]
+        x = on.constrain(x, "replica", None, "embed").astype(on.dtype)
+        return on.constrain(x * jnp.array(self.arch.width**0.5, x.dtype) if self.arch.gemma else x, "batch")
+
+    def finish(self, x: jax.Array, on: Placement) -> jax.Array:
+        """The last layer's output [B, T, E] gives the states that the head reads."""
+        return self.norm(x.astype(on.head_dtype))
+
     def __call__(
         self,
-        tokens: jax.Array,
+        x: jax.Array,
         positions: jax.Array,
         attend: Attend,
         on: Placement,
@@ -171,17 +183,12 @@ class Decoder(nnx.Module):
         remat: bool = False,
         scan: bool = False,
     ) -> tuple[jax.Array, list[Any]]:
-        """tokens and positions [B, T] give the final states [B, T, E] and a new cache for each layer.
+        """x [B, T, E] at positions [B, T] passes through the layers, each of which gives a new cache.
 
         The backward pass keeps only each layer's input with `remat`, and its matrix products without.
         `scan` compiles a run of like layers once, at the price of stacking their weights; it takes no caches.
         """
         arch = self.arch
-        # Each FSDP shard looks up its columns for all its peers' rows. Left to itself, the compiler may
-        # gather every row of the batch on every device.
-        x = self.embedding[...][on.constrain(tokens, "replica")]
-        x = on.constrain(x, "replica", None, "embed").astype(on.dtype)
-        x = on.constrain(x * jnp.array(arch.width**0.5, x.dtype) if arch.gemma else x, "batch")
         kept = jax.checkpoint_policies.save_only_these_names(*(() if remat else ("projection", "attention")))
 
         @functools.partial(jax.checkpoint, policy=kept, static_argnums=0, prevent_cse=not scan)
@@ -199,7 +206,7 @@ class Decoder(nnx.Module):
             for i in indices:
                 x, cache = step(x, self.layers[i], caches[i] if caches else None)
                 new_caches.append(cache)
-        return self.norm(x.astype(on.head_dtype)), new_caches
+        return x, new_caches
 
 
 @functools.cache

@@ -56,7 +56,8 @@ class Programs:
             pages = work[self.arch.windows.index(window)]
             return paged_attention(q, k, v, pool, slots, positions, pages, window, self.on)
 
-        return model(tokens, positions, attend, self.on, pools)
+        x, pools = model(model.embed(tokens, self.on), positions, attend, self.on, pools)
+        return model.finish(x, self.on), pools
 
     def _prefill(self, pools: Pools, params: Params, batch: Prefill) -> Pools:
         return self._run(bind(self.arch, params, self.on), pools, *batch)[1]

@@ -117,7 +117,7 @@ def _start(learner: Learner, own: Params, folder: RunFolder, step: int) -> Param
     if arch.lora:  # adapters of zeros leave the frozen model
         like = decoder.abstract_compute_params(replace(arch, lora=None), on)
         base = restore_arrays(folder.start, like) if arch.lora.tables else {}
-        return passes.zeros(own) | {name: base[name] for name in own if name in base}
+        return passes.programs.zeros(own) | {name: base[name] for name in own if name in base}
     if step:
         return restore_arrays(folder.start, decoder.abstract_compute_params(arch, on))
     start = _copy(in_compute_dtype(arch, own, on))

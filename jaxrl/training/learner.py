@@ -22,8 +22,10 @@ from jaxrl.models.families import Architecture
 from jaxrl.profile import phase
 from jaxrl.training import updates
 from jaxrl.training.actor import Actor
+from jaxrl.training.device import Sums
+from jaxrl.training.layerwise import Workspace
 from jaxrl.training.optimizer import Optimizer, learning_rate
-from jaxrl.training.passes import Passes, Sums, Wait
+from jaxrl.training.passes import Passes, Wait
 from jaxrl.training.updates import Update
 
 _MAX_NONFINITE = 3
@@ -52,8 +54,10 @@ class Prepared(NamedTuple):
 class Trainee:
     """A model that is trained: the policy, or its critic."""
 
-    def __init__(self, passes: Passes, objective: Objective, settings: schema.Optimizer) -> None:
-        self.passes, self.objective = passes, objective
+    def __init__(
+        self, passes: Passes, objective: Objective, settings: schema.Optimizer, work: Workspace
+    ) -> None:
+        self.passes, self.objective, self.work = passes, objective, work
         self.optimizer = Optimizer(settings, passes.arch, passes.on)
         self._nonfinite = 0
 
@@ -65,7 +69,7 @@ class Trainee:
         distributed.require_same("this step's batch", (packed.batches, columns))
         with phase("gradient"):
             grads, sums = self.passes.gradient(
-                weights.params, *update, self.objective, temperature, wait, done
+                weights.params, *update, self.objective, temperature, wait, done, self.work
             )
         weights.updates += 1
         with phase("update"):
@@ -93,7 +97,8 @@ class Learner:
     ) -> None:
         self.actor, self.method, self.recipe, arch = actor, method, recipe, actor.model.arch
         self.temperature = 1.0 if recipe.algorithm.examples else recipe.rollout.temperature
-        self.policy = Trainee(actor.passes, method.objective, recipe.optimizer)
+        self.work = Workspace()
+        self.policy = Trainee(actor.passes, method.objective, recipe.optimizer, self.work)
         self.reference = actor.passes_of(teacher or arch)
         self.critic: Trainee | None = None
         if not method.needs_critic and recipe.critic != schema.Critic():
@@ -104,6 +109,7 @@ class Learner:
                 actor.passes_of(replace(arch, scalar=True)),
                 _value_objective(recipe.critic.clip),
                 recipe.optimizer.model_copy(update={"lr": lr}),
+                self.work,
             )
 
     def learn(self, weights: Weights, groups: list[Group], wait: Wait | None = None) -> dict[str, float]:

@@ -18,7 +18,7 @@ from jaxrl.plan import trace_decode, trace_train
 TRAINING = {
     "fsdp-remat": ("Qwen/Qwen3-8B", 12, (1, 8, 1), 14336, True, True),
     "three-axes": ("Qwen/Qwen3-8B", 12, (2, 2, 2), 5120, False, True),
-    "unrolled": ("Qwen/Qwen3-0.6B", 2, (1, 1, 1), 7168, False, False),
+    "unrolled": ("Qwen/Qwen3-0.6B", 2, (2, 1, 1), 7168, False, False),
 }
 SCANNED = ["fsdp-remat", "three-axes"]
 

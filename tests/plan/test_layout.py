@@ -76,10 +76,10 @@ def test_answers_at_full_length_share_their_prompts_pages():
     assert roofline.full_length_rows(replace(layout, rows=6), work) == 6
 
 
-def test_a_small_model_on_a_cpu_is_unrolled_and_keeps_its_products(architecture, one_cpu):
+def test_a_small_model_on_a_cpu_runs_a_layer_at_a_time_and_keeps_its_products(architecture, one_cpu):
     one_cpu(24)
     layout = choose_layout(architecture(SMOL), OPEN, Workload(2, 8, 400, 64, 464, training=True))
-    assert (layout.row_tokens, layout.remat, layout.scan, layout.rows) == (1024, False, False, 16)
+    assert (layout.row_tokens, layout.remat, layout.layerwise, layout.rows) == (1536, False, True, 16)
     assert layout.pages * 16 >= 2 * 400 + 16 * 64
     assert layout.trainer.pallas == layout.sampler.pallas == frozenset()
 
@@ -88,7 +88,7 @@ def test_a_cpu_that_seems_too_small_is_warned_and_not_refused(architecture, one_
     one_cpu(2)
     monkeypatch.setattr(logging.getLogger("jaxrl"), "propagate", True)
     layout = choose_layout(architecture(SMOL), OPEN, Workload(2, 8, 400, 64, 464, training=True))
-    assert layout.remat and layout.scan and layout.pages * 16 > 464
+    assert layout.remat and layout.row_tokens == 1024 and layout.pages * 16 > 464
     assert "on a device with 2.0 GiB" in caplog.text
 
 

@@ -172,3 +172,26 @@ def test_logits_are_never_held_whole():
     shapes = [((1, tokens, width), "f4"), ((vocab, width), "f4"), ((1,), "i4"), ((1, tokens), "i4")]
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.1 * tokens * vocab * 4
+
+
+@pytest.mark.parametrize(
+    ("rows", "known", "tensor"), [(4096, 4096, 1), (4100, 1500, 1), (4099, 4000, 1), (6000, 4100, 2)]
+)
+def test_a_head_in_blocks_gives_the_plain_softmax(rows, known, tensor):
+    """Some blocks hold no known id, and 4099 is prime."""
+    on, rng = Placement(make_mesh(1, 1, tensor, jax.devices()[:tensor])), np.random.default_rng(rows)
+    hidden, head = rng.normal(size=(1, 300, 8)).astype("f4"), rng.normal(size=(rows, 8)).astype("f4")
+    parents, tokens = rng.integers(0, 280, (1, 50)), rng.integers(0, known, (1, 50))
+
+    def blocked(hidden, head):
+        return token_logprobs(hidden, head, np.array([280]), parents, tokens, jnp.float32(0.8), known, on)[:2]
+
+    def plain(hidden, head):
+        table = jax.nn.log_softmax(hidden[0, parents] @ head[:known].T / 0.8)
+        return jnp.take_along_axis(table, tokens[..., None], -1)[..., 0], -(jnp.exp(table) * table).sum(-1)
+
+    def results(function):
+        values, pull = jax.vjp(function, hidden, head)
+        return dict(enumerate([*values, *pull((tokens / known, parents / 280))]))
+
+    assert_close(*(jax.jit(results, static_argnums=0)(function) for function in (blocked, plain)))

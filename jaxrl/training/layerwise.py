@@ -1,0 +1,201 @@
+"""The trainer's programs for one CPU device, run a layer at a time over buffers that are kept.
+
+There XLA asks the system for a program's memory anew at every call, and page faults would take a quarter of
+a backward pass. A layer also compiles once, where a scan would copy its weights at every turn.
+"""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxrl.algorithms.objective import Objective
+from jaxrl.models.decoder import Decoder, Params, bind, trained, weights
+from jaxrl.models.families import LayerKind
+from jaxrl.training.device import MicroBatch, Programs, Sums
+from jaxrl.trie import Row
+
+Buffers = list[jax.Array]  # flat, and as long as the longest row needs
+# A layer's only maximum is attention's peak. It may drop a NaN, which the score itself carries on.
+_LAYER_OPTIONS = {"xla_cpu_enable_fast_min_max": True}
+
+
+@dataclass
+class Workspace:
+    """What a backward pass writes over. Between passes its contents mean nothing."""
+
+    tokens: int = 0  # the longest row that the buffers suit
+    grads: Params = field(default_factory=dict)
+    saved: dict[int, Buffers] = field(default_factory=dict)  # what each layer's backward pass reads
+    scratch: dict[int, Buffers] = field(default_factory=dict)  # for intermediate values, by size
+
+    def fit(self, tokens: int) -> None:
+        """Suit rows of up to `tokens`.
+
+        The buffers' sizes shape the programs, and so their rounding. They follow from this batch alone, or a
+        resumed run would differ.
+        """
+        if (tokens := -(-tokens // 256) * 256) != self.tokens:
+            self.tokens, self.saved, self.scratch = tokens, {}, {}
+
+
+class Layerwise:
+    """Each program sees the model with one layer, numbered 0, or with none."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs, self.arch, self.on = programs, programs.arch, programs.on
+        self._ends = list(weights(replace(self.arch, layers=())))
+        self._first = [name for name in weights(self.arch) if ".layers.0." in name]
+        jit = functools.partial(
+            jax.jit, out_shardings=self.on.sharding(), keep_unused=True, compiler_options=programs.options
+        )
+        in_layer = functools.partial(
+            jit, static_argnums=0, compiler_options=programs.options | _LAYER_OPTIONS
+        )
+        self.cleared = jit(functools.partial(jax.tree.map, jnp.zeros_like), donate_argnums=0)
+        self.embed = jit(self._embed)
+        self.embed_backward = jit(self._embed_backward, donate_argnums=0)
+        self.layer = in_layer(self._layer)
+        self.layer_saving = in_layer(self._layer_saving, donate_argnums=(1, 2))
+        self.layer_backward = in_layer(self._layer_backward, donate_argnums=(1, 2))
+        self.head = jit(self._head, static_argnums=0)
+        self.head_backward = jit(self._head_backward, static_argnums=0, donate_argnums=(1, 2))
+
+    def forward(self, flat: bool, params: Params, row: Row, temperature: Any) -> tuple[jax.Array, ...]:
+        ends = self._at_ends(params)
+        x = self.embed(ends, row)
+        for i, kind in enumerate(self.arch.layers):
+            x = self.layer(kind, ends | self._of_layer(params, i), x, row)
+        return self.head(flat, ends, x, row, temperature)
+
+    def zeros(self, work: Workspace, like: Params) -> Params:
+        spent = {name: work.grads.pop(name) for name in like if name in work.grads}
+        return self.cleared(
+            {name: spent[name] if name in spent else jnp.zeros_like(x) for name, x in like.items()}
+        )
+
+    def accumulate(
+        self, work: Workspace, objective: Objective, grads: Params, params: Params, batch: MicroBatch
+    ) -> tuple[Params, Sums]:
+        row, ends, layers = batch.row, self._at_ends(params), list(enumerate(self.arch.layers))
+
+        def with_scratch(count: int, size: int, program: Any, static: Any, *arguments: Any) -> Any:
+            free = work.scratch.setdefault(size, [])
+            spent = [free.pop() if free else self._buffer(size, "float32") for _ in range(count)]
+            spent, results = program(static, spent, *arguments)
+            free += spent
+            return results
+
+        # With the widest values in scratch, the rest is small enough for malloc to keep.
+        x, wide = self.embed(ends, row), work.tokens * self.arch.mlp_width
+        for i, kind in layers:
+            own = ends | self._of_layer(params, i)
+            spent = work.saved.pop(i, None) or self._room_to_save(work.tokens, kind, own, x, row)
+            work.saved[i], x = with_scratch(2, wide, self.layer_saving, kind, spent, own, x, row)
+
+        end_grads = self._at_ends(grads)
+        table = max((grad.size for grad in end_grads.values()), default=1)
+        end_grads, d_x, sums = with_scratch(
+            1, table, self.head_backward, objective, end_grads, ends, x, batch
+        )
+        total: Params = {}
+        for i, kind in reversed(layers):
+            inputs = self._of_layer(grads, i), ends | self._of_layer(params, i), work.saved[i], d_x, row
+            new, d_x = with_scratch(4, wide, self.layer_backward, kind, *inputs)
+            total |= {_in_layer(name, i): grad for name, grad in new.items()}
+        return total | self.embed_backward(end_grads, ends, d_x, row), sums
+
+    def _at_ends(self, arrays: Params) -> Params:
+        return {name: arrays[name] for name in self._ends if name in arrays}
+
+    def _of_layer(self, arrays: Params, i: int) -> Params:
+        return {name: arrays[_in_layer(name, i)] for name in self._first if _in_layer(name, i) in arrays}
+
+    def _buffer(self, size: int, dtype: Any) -> jax.Array:
+        return jnp.zeros(size, dtype, device=self.on.sharding())
+
+    def _room_to_save(self, tokens: int, kind: LayerKind, params: Params, x: jax.Array, row: Row) -> Buffers:
+        def longest(x: jax.Array) -> jax.ShapeDtypeStruct:
+            shape = (1, tokens, *x.shape[2:])[: x.ndim]
+            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=x.sharding)
+
+        _, (shapes, _) = self.layer_saving.eval_shape(kind, [], [], params, *jax.tree.map(longest, (x, row)))
+        return [self._buffer(shape.size, shape.dtype) for shape in shapes]
+
+    def _bind(self, params: Params, *layers: LayerKind) -> Decoder:
+        return bind(replace(self.arch, layers=layers), params, self.on)
+
+    def _embed(self, params: Params, row: Row) -> jax.Array:
+        return self._bind(params).embed(row.tokens, self.on)
+
+    def _embed_backward(self, grads: Params, params: Params, d_x: jax.Array, row: Row) -> Params:
+        _, pull = jax.vjp(lambda own: self._embed(params | own, row), {name: params[name] for name in grads})
+        return jax.tree.map(jnp.add, grads, *pull(d_x))
+
+    def _layer(self, kind: LayerKind, params: Params, x: jax.Array, row: Row) -> jax.Array:
+        return self.programs.layers(self._bind(params, kind), x, row)
+
+    def _linearised(self, kind: LayerKind, params: Params, x: jax.Array, row: Row) -> tuple:
+        """The layer's output, its pullback's leaves and tree, and the places of the leaves that are no weights."""
+        own = self._of_layer(trained(replace(self.arch, layers=(kind,)), params), 0)
+        y, pull = jax.vjp(lambda own, x: self._layer(kind, params | own, x, row), own, x)
+        leaves, tree = jax.tree.flatten(pull)
+        given = set(map(id, params.values()))
+        return y, leaves, tree, [n for n, leaf in enumerate(leaves) if id(leaf) not in given]
+
+    def _layer_saving(
+        self, kind: LayerKind, scratch: Buffers, spent: Buffers, params: Params, x: jax.Array, row: Row
+    ) -> tuple[Buffers, tuple[Buffers, jax.Array]]:
+        y, leaves, _, places = self._linearised(kind, params, x, row)
+        saved = [jnp.ravel(leaves[n]) for n in places]
+        if spent:
+            saved = [jax.lax.dynamic_update_slice(*pair, (0,)) for pair in zip(spent, saved, strict=True)]
+        return _written_after((saved, y), scratch), (saved, y)
+
+    def _layer_backward(
+        self,
+        kind: LayerKind,
+        scratch: Buffers,
+        grads: Params,
+        params: Params,
+        saved: Buffers,
+        d_y: jax.Array,
+        row: Row,
+    ) -> tuple[Buffers, tuple[Params, jax.Array]]:
+        # The forward pass is traced for its pullback alone, and nothing reads what it would compute.
+        _, leaves, tree, places = self._linearised(kind, params, d_y, row)
+        for n, buffer in zip(places, saved, strict=True):
+            leaves[n] = buffer[: jnp.size(leaves[n])].reshape(jnp.shape(leaves[n]))
+        new, d_x = tree.unflatten(leaves)(d_y)
+        return _written_after((new, d_x), scratch), (jax.tree.map(jnp.add, grads, new), d_x)
+
+    def _head(self, flat: bool, params: Params, x: jax.Array, row: Row, temperature: jax.Array) -> tuple:
+        return self.programs.outputs(self._bind(params), x, row, temperature, flat)[::2]
+
+    def _head_backward(
+        self,
+        objective: Objective,
+        scratch: Buffers,
+        grads: Params,
+        params: Params,
+        x: jax.Array,
+        batch: MicroBatch,
+    ) -> tuple[Buffers, tuple[Params, jax.Array, Sums]]:
+        def loss(own: Params, x: jax.Array) -> tuple[jax.Array, Sums]:
+            return self.programs.loss(objective, self._bind(params | own), x, batch)
+
+        (new, d_x), sums = jax.grad(loss, (0, 1), has_aux=True)({name: params[name] for name in grads}, x)
+        grads = jax.tree.map(jnp.add, grads, new)
+        return _written_after((grads, d_x), scratch), (grads, d_x, sums)
+
+
+def _in_layer(name: str, i: int) -> str:
+    return name.replace(".layers.0.", f".layers.{i}.")
+
+
+def _written_after(results: Any, scratch: Buffers) -> Buffers:
+    """XLA keeps intermediate values in a donated buffer until its output is due, so these are due last."""
+    last = sum(x.ravel()[0] for x in jax.tree.leaves(jax.lax.optimization_barrier(results)))
+    return [jnp.full_like(buffer, last + n) for n, buffer in enumerate(scratch)]
