@@ -1,4 +1,4 @@
-"""The packer: calls become tries in pre-order, in rows of a few lengths.
+"""The packer: calls become tries in pre-order, in rows of one length.
 
 A call's path is its context and all its sampled tokens but the last, which predicts nothing. Once paths
 are sorted, each adds only the part that it does not share with the one before, and that is pre-order.
@@ -44,17 +44,12 @@ def row_length(tokens: int, per_octave: int = 4) -> int:
 
 
 def pack(
-    calls: Sequence[tuple[Ids, Ids]],
-    limit: int,
-    width: int = 1,
-    groups: Sequence[int] | None = None,
-    ragged: bool = False,
+    calls: Sequence[tuple[Ids, Ids]], limit: int, width: int = 1, groups: Sequence[int] | None = None
 ) -> Packed:
     """Pack (context, sampled) pairs into micro-batches of `width` rows.
 
     Rows hold about `limit` nodes, or the longest path if that is more, and shrink if a shorter length
-    needs no more micro-batches. If `ragged`, each micro-batch has its own length instead, which pads less and
-    compiles more. Calls with the same number in `groups` share a row where one can hold them.
+    needs no more micro-batches. Calls with the same number in `groups` share a row where one can hold them.
     """
     offsets = np.cumsum([0, *(len(sampled) for _, sampled in calls)])
     paths = [
@@ -73,19 +68,16 @@ def pack(
     capacity = -(-len(rows) // width) * width
     nodes = sum(len(path.tokens) for path in paths) - sum(shared)
     length = row_length(max(longest, -(-nodes // capacity)))
-    while length < longest_row and not ragged:
+    while length < longest_row:
         if len(tighter := _assign(paths, shared, length)) <= capacity:
             rows = tighter
             break
         length = row_length(length + 1)
 
-    rows += [[]] * (capacity - len(rows))
-    batches = []
-    for i in range(0, capacity, width):
-        own = rows[i : i + width]
-        fitted = row_length(max(max(_size(row)) for row in own), 8) if ragged else length
-        batches.append([_build(row, fitted) for row in own])
-    return Packed(batches, sum(_size(row)[0] for row in rows), int(offsets[-1]), nodes + sum(shared))
+    built = [_build(row, length) for row in rows + [[]] * (capacity - len(rows))]
+    computed = sum(len(path.tokens) - common for row in rows for path, common in row)
+    batches = [built[i : i + width] for i in range(0, capacity, width)]
+    return Packed(batches, computed, int(offsets[-1]), nodes + sum(shared))
 
 
 class _Path:
@@ -99,11 +91,6 @@ def _common_prefix(a: Ids, b: Ids) -> int:
     differs = a[:length] != b[:length]
     first = int(differs.argmax())
     return first if differs[first] else length
-
-
-def _size(row: list[tuple[_Path, int]]) -> tuple[int, int]:
-    """Its nodes and its targets."""
-    return sum(len(path.tokens) - common for path, common in row), sum(len(path.sampled) for path, _ in row)
 
 
 def _assign(paths: list[_Path], shared: list[int], length: int) -> list[list[tuple[_Path, int]]]:

@@ -50,6 +50,11 @@ def longest_row(layout: Layout, work: Workload) -> int:
     return row_length(max(layout.row_tokens, work.path))
 
 
+def kept_tokens(tokens: int) -> int:
+    """The room that kept buffers have for rows of `tokens`. It changes seldom, as each change compiles again."""
+    return row_length(tokens, 2)
+
+
 def resident(arch: Architecture, on: Placement, work: Workload) -> Parts:
     """What stays through both phases."""
     count = _trained(arch, on)
@@ -79,6 +84,7 @@ def training(arch: Architecture, layout: Layout, tokens: int) -> Parts:
     kept = arch.width if layout.remat else products
     if layout.layerwise:  # weights are copied only to be cast
         copies = layers * (on.dtype != "float32" and not frozen)
+        tokens = kept_tokens(tokens)
     elif layout.scan or on.platform != "cpu":
         copies = layers * (2 - frozen)
     else:  # on CPUs, all unrolled layers may be gathered or recomputed at once

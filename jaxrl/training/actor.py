@@ -36,8 +36,7 @@ class Actor:
         return Sampler(self.model.arch, self.layout, lambda ids: model.tokenizer.decode(ids, special=True))
 
     def pack(self, pairs: Sequence[tuple[Ids, Ids]], groups: Sequence[int] | None = None) -> Packed:
-        layout = self.layout
-        return pack(pairs, layout.row_tokens, layout.trainer.rows, groups, ragged=layout.layerwise)
+        return pack(pairs, self.layout.row_tokens, self.layout.trainer.rows, groups)
 
     def logprobs(
         self, params: Params, pairs: Sequence[tuple[Ids, Ids]], temperature: float

@@ -10,14 +10,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl.algorithms.objective import Objective
+from jaxrl.layout.memory import kept_tokens
 from jaxrl.models.decoder import Decoder, Params, bind, trained, weights
 from jaxrl.models.families import LayerKind
 from jaxrl.training.device import MicroBatch, Programs, Sums
-from jaxrl.trie import Row
+from jaxrl.trie import Row, row_length
 
 Buffers = list[jax.Array]  # flat, and as long as the longest row needs
+_PER_OCTAVE = 8  # lengths that layers compile for, in about 3 s each
 # A layer's only maximum is attention's peak. It may drop a NaN, which the score itself carries on.
 _LAYER_OPTIONS = {"xla_cpu_enable_fast_min_max": True}
 
@@ -26,23 +29,16 @@ _LAYER_OPTIONS = {"xla_cpu_enable_fast_min_max": True}
 class Workspace:
     """What a backward pass writes over. Between passes its contents mean nothing."""
 
-    tokens: int = 0  # the longest row that the buffers suit
     grads: Params = field(default_factory=dict)
     saved: dict[int, Buffers] = field(default_factory=dict)  # what each layer's backward pass reads
     scratch: dict[int, Buffers] = field(default_factory=dict)  # for intermediate values, by size
-
-    def fit(self, tokens: int) -> None:
-        """Suit rows of up to `tokens`.
-
-        The buffers' sizes shape the programs, and so their rounding. They follow from this batch alone, or a
-        resumed run would differ.
-        """
-        if (tokens := -(-tokens // 256) * 256) != self.tokens:
-            self.tokens, self.saved, self.scratch = tokens, {}, {}
+    # The longest row that they suit. It shrinks too, since sizes shape a program and so its rounding,
+    # which must not depend on earlier steps.
+    tokens: int = 0
 
 
 class Layerwise:
-    """Each program sees the model with one layer, numbered 0, or with none."""
+    """Each program sees the model with one layer, numbered 0, or with none. Layers skip most of a row's padding."""
 
     def __init__(self, programs: Programs) -> None:
         self.programs, self.arch, self.on = programs, programs.arch, programs.on
@@ -55,6 +51,7 @@ class Layerwise:
             jit, static_argnums=0, compiler_options=programs.options | _LAYER_OPTIONS
         )
         self.cleared = jit(functools.partial(jax.tree.map, jnp.zeros_like), donate_argnums=0)
+        self.resized = jit(_resized, static_argnums=1)
         self.embed = jit(self._embed)
         self.embed_backward = jit(self._embed_backward, donate_argnums=0)
         self.layer = in_layer(self._layer)
@@ -64,11 +61,11 @@ class Layerwise:
         self.head_backward = jit(self._head_backward, static_argnums=0, donate_argnums=(1, 2))
 
     def forward(self, flat: bool, params: Params, row: Row, temperature: Any) -> tuple[jax.Array, ...]:
-        ends = self._at_ends(params)
-        x = self.embed(ends, row)
+        ends, used = self._at_ends(params), self._trimmed(row)
+        x = self.embed(ends, used)
         for i, kind in enumerate(self.arch.layers):
-            x = self.layer(kind, ends | self._of_layer(params, i), x, row)
-        return self.head(flat, ends, x, row, temperature)
+            x = self.layer(kind, ends | self._of_layer(params, i), x, used)
+        return self.head(flat, ends, self.resized(x, row.tokens.shape[1]), row, temperature)
 
     def zeros(self, work: Workspace, like: Params) -> Params:
         spent = {name: work.grads.pop(name) for name in like if name in work.grads}
@@ -79,7 +76,10 @@ class Layerwise:
     def accumulate(
         self, work: Workspace, objective: Objective, grads: Params, params: Params, batch: MicroBatch
     ) -> tuple[Params, Sums]:
-        row, ends, layers = batch.row, self._at_ends(params), list(enumerate(self.arch.layers))
+        row, ends, layers = self._trimmed(batch.row), self._at_ends(params), list(enumerate(self.arch.layers))
+        length = batch.row.tokens.shape[1]
+        if (room := kept_tokens(length)) != work.tokens:
+            work.tokens, work.saved, work.scratch = room, {}, {}
 
         def with_scratch(count: int, size: int, program: Any, static: Any, *arguments: Any) -> Any:
             free = work.scratch.setdefault(size, [])
@@ -89,17 +89,18 @@ class Layerwise:
             return results
 
         # With the widest values in scratch, the rest is small enough for malloc to keep.
-        x, wide = self.embed(ends, row), work.tokens * self.arch.mlp_width
+        x, wide = self.embed(ends, row), room * self.arch.mlp_width
         for i, kind in layers:
             own = ends | self._of_layer(params, i)
-            spent = work.saved.pop(i, None) or self._room_to_save(work.tokens, kind, own, x, row)
+            spent = work.saved.pop(i, None) or self._room_to_save(kind, own, self._with_length(row, room))
             work.saved[i], x = with_scratch(2, wide, self.layer_saving, kind, spent, own, x, row)
 
-        end_grads = self._at_ends(grads)
+        end_grads, x = self._at_ends(grads), self.resized(x, length)
         table = max((grad.size for grad in end_grads.values()), default=1)
         end_grads, d_x, sums = with_scratch(
             1, table, self.head_backward, objective, end_grads, ends, x, batch
         )
+        d_x = self.resized(d_x, row.tokens.shape[1])
         total: Params = {}
         for i, kind in reversed(layers):
             inputs = self._of_layer(grads, i), ends | self._of_layer(params, i), work.saved[i], d_x, row
@@ -116,12 +117,17 @@ class Layerwise:
     def _buffer(self, size: int, dtype: Any) -> jax.Array:
         return jnp.zeros(size, dtype, device=self.on.sharding())
 
-    def _room_to_save(self, tokens: int, kind: LayerKind, params: Params, x: jax.Array, row: Row) -> Buffers:
-        def longest(x: jax.Array) -> jax.ShapeDtypeStruct:
-            shape = (1, tokens, *x.shape[2:])[: x.ndim]
-            return jax.ShapeDtypeStruct(shape, x.dtype, sharding=x.sharding)
+    def _trimmed(self, row: Row) -> Row:
+        """Its last node is a parent. Only what describes nodes is left meaningful."""
+        nodes = int(np.asarray(row.parents).max()) + 1
+        return self._with_length(row, min(row_length(nodes, _PER_OCTAVE), row.tokens.shape[1]))
 
-        _, (shapes, _) = self.layer_saving.eval_shape(kind, [], [], params, *jax.tree.map(longest, (x, row)))
+    def _with_length(self, row: Row, tokens: int) -> Row:
+        return jax.tree.map(lambda x: self.resized(x, tokens) if x.ndim > 1 else x, row)
+
+    def _room_to_save(self, kind: LayerKind, params: Params, row: Row) -> Buffers:
+        x = self.embed.eval_shape(self._at_ends(params), row)
+        _, (shapes, _) = self.layer_saving.eval_shape(kind, [], [], params, x, row)
         return [self._buffer(shape.size, shape.dtype) for shape in shapes]
 
     def _bind(self, params: Params, *layers: LayerKind) -> Decoder:
@@ -193,6 +199,11 @@ class Layerwise:
 
 def _in_layer(name: str, i: int) -> str:
     return name.replace(".layers.0.", f".layers.{i}.")
+
+
+def _resized(x: jax.Array, tokens: int) -> jax.Array:
+    """[B, T, ...] cut or padded to [B, tokens, ...]."""
+    return jnp.pad(x[:, :tokens], [(0, max(tokens - x.shape[1], 0) * (axis == 1)) for axis in range(x.ndim)])
 
 
 def _written_after(results: Any, scratch: Buffers) -> Buffers:

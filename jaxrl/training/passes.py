@@ -70,11 +70,9 @@ class Passes:
             tables = episode_tables(packed, columns, objective, score)
         padded = jax.tree.map(_with_padding, columns)
         own, work = trained(self.arch, params), work or Workspace()
-        accumulate: Callable[..., tuple[Params, Sums]] = self.programs.accumulate
-        if self.layerwise:
-            work.fit(max(len(rows[0].tokens) for rows in packed.batches))
-            accumulate = functools.partial(self.layerwise.accumulate, work)
-        grads = self.layerwise.zeros(work, own) if self.layerwise else self.programs.zeros(own)
+        layerwise, programs = self.layerwise, self.programs
+        grads = layerwise.zeros(work, own) if layerwise else programs.zeros(own)
+        accumulate = functools.partial(layerwise.accumulate, work) if layerwise else programs.accumulate
 
         def launch(rows: list[Row], table: Table | None) -> Sums:
             nonlocal grads
@@ -84,7 +82,7 @@ class Passes:
             return part
 
         sums = _paced(map(launch, packed.batches, tables), wait)
-        if self.layerwise:
+        if layerwise:
             work.grads |= grads
         return grads, Sums(*np.sum(jax.device_get(sums), axis=0, dtype=float).tolist())
 

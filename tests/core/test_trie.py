@@ -37,11 +37,10 @@ sequences = runs.map(lambda parts: np.repeat(*zip(*parts, strict=True)).astype(n
     st.lists(st.tuples(sequences, sequences), min_size=1, max_size=8),
     st.sampled_from([1, 300]),
     st.integers(1, 3),
-    st.booleans(),
 )
-def test_every_token_is_predicted_once_from_its_own_context(pairs, limit, width, ragged):
+def test_every_token_is_predicted_once_from_its_own_context(pairs, limit, width):
     expected = [([*context, *tokens[:i]], tokens[i]) for context, tokens in pairs for i in range(len(tokens))]
-    packed, found = pack(pairs, limit, width, ragged=ragged), {}
+    packed, found = pack(pairs, limit, width), {}
     for row in (row for batch in packed.batches for row in batch):
         for t in np.flatnonzero(row.target_index >= 0):
             assert row.target_index[t] not in found
@@ -52,16 +51,7 @@ def test_every_token_is_predicted_once_from_its_own_context(pairs, limit, width,
             )
     assert [found[i] for i in range(len(found))] == expected
     assert {len(batch) for batch in packed.batches} == {width}
-    lengths = [{len(row.tokens) for row in batch} for batch in packed.batches]
-    assert {len(own) for own in lengths} == {1} and (ragged or len(set.union(*lengths)) == 1)
-
-
-def test_ragged_rows_are_each_as_short_as_they_can_be():
-    pairs = [
-        (ids(first), np.ones(tokens, np.int32)) for first, tokens in enumerate([1100, 700, 600, 300, 500])
-    ]
-    lengths = [len(row.tokens) for (row,) in pack(pairs, 1536, ragged=True).batches]
-    assert lengths == [1408, 1408, 512]  # for 1100 + 300, 700 + 600 and 500
+    assert len({len(row.tokens) for batch in packed.batches for row in batch}) == 1
 
 
 def test_a_split_trie_repeats_only_the_path_above_the_cut():

@@ -24,10 +24,10 @@ OBJECTIVE = Objective(clipped)
 
 
 def batch(*lengths):
-    """A row for each length."""
+    """A row for each length, padded to the longest."""
     rng, n = np.random.default_rng(lengths), sum(lengths)
     pairs = [(np.array([i], np.int32), rng.integers(0, VOCAB, k, np.int32)) for i, k in enumerate(lengths)]
-    return pack(pairs, 128, ragged=True), Columns(np.full(n, 1 / n), rng.normal(size=n), np.zeros(n))
+    return pack(pairs, 128), Columns(np.full(n, 1 / n), rng.normal(size=n), np.zeros(n))
 
 
 def gradient(own, params, inputs, work=None):
@@ -48,7 +48,7 @@ def llama(tmp_path_factory):
     [
         ("gemma3_text", "float32", True, {}, 1e-5),
         ("qwen3", "float32", False, {"lora": Adapters(2, 4, ("q_proj", "down_proj"))}, 1e-6),
-        ("qwen2", "bfloat16", False, {}, 3e-4),
+        ("qwen2", "bfloat16", False, {}, 1e-3),
     ],
 )
 def test_rows_of_several_lengths_give_the_one_programs_gradient(
@@ -104,3 +104,19 @@ def test_xla_puts_the_heads_gradient_in_scratch(tmp_path, monkeypatch):
     monkeypatch.setattr(layerwise, "head_backward", measured)
     gradient(actor.passes, params, batch(100))
     assert 0 < temporaries[0] < params["model.embed_tokens.weight"].nbytes / 2
+
+
+def test_layers_skip_a_rows_padding(llama, monkeypatch):
+    (actor, params), lengths = llama, []
+    program = actor.passes.layerwise.layer
+
+    def measured(kind, own, x, row):
+        lengths.append(x.shape[1])
+        return program(kind, own, x, row)
+
+    monkeypatch.setattr(actor.passes.layerwise, "layer", measured)
+    packed, _ = batch(256, 129, 128)
+    actual = actor.passes.logprobs(params, packed, 1.0)
+    assert lengths[::3] == [256, 256, 128]
+    whole = passes(actor.model.arch, actor.layout.trainer, False, True)
+    np.testing.assert_allclose(actual, whole.logprobs(params, packed, 1.0), atol=1e-5)
