@@ -38,7 +38,8 @@ def measure(work: Workload, folder: Path, peak: dict[str, float], steps: int) ->
     settings = {"model": folder / "model", "out": folder / "run", "reward": reward, "steps": steps}
     with open_job(load_recipe(settings | {"data": data, "rollout": rollout}, {})) as job:
         arch, programs, passes = job.task.model.arch, job.feed.sampler.programs, job.actor.passes
-        parts = [(programs, "prefill"), (programs, "decode"), (passes, "accumulate"), (passes, "zeros")]
+        trainer = passes.layerwise or passes.programs
+        parts = [(programs, "prefill"), (programs, "decode"), (trainer, "accumulate"), (trainer, "zeros")]
         parts += [(programs, "new_pools"), (programs, "copy_pages"), (job.learner.policy.optimizer, "apply")]
         for step in range(steps):
             watches = {name: Stopwatch(getattr(owner, name)) for owner, name in parts}
