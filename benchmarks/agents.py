@@ -150,10 +150,10 @@ def trie(folder: Path) -> None:
             ("trie", shared),
             ("one row a call", type(shared)(rows, shared.unshared, shared.targets, 0)),
         ]:
+            inputs = job.weights.params, packed, columns, job.learner.method.objective, 1
+            job.actor.passes.gradient(*inputs, work=job.learner.work)  # compiles
             with Clock() as clock:
-                grads, _ = job.actor.passes.gradient(
-                    job.weights.params, packed, columns, job.learner.method.objective, 1
-                )
+                grads, _ = job.actor.passes.gradient(*inputs, work=job.learner.work)
             found.append((clock.seconds, np.concatenate([x.ravel() for x in jax.device_get(grads).values()])))
             print(f"{name}: {packed.nodes} tokens, {clock.seconds:.1f} s", flush=True)
     (fast, ours), (slow, theirs) = found

@@ -1,6 +1,6 @@
 """Where a real step's time goes, beside what its arithmetic and memory traffic need at this machine's ceilings.
 
-A shape is PROMPTSxGROUPxTOKENS. Compiling is left out, so a shape needs one step only.
+A shape is PROMPTSxGROUPxTOKENS. The first step compiles, and the last is reported.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=["2x8x64", "8x8x32"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--prompt-tokens", type=int, default=100)
-    parser.add_argument("--steps", type=int, default=1, help="of which the last is reported")
+    parser.add_argument("--steps", type=int, default=2)
     arguments, peak = parser.parse_args(), ceilings()
     print(f"ceilings: {peak['flops'] / 1e9:.0f} GFLOP/s, {peak['bytes'] / 1e9:.0f} GB/s")
     for shape in arguments.shapes:

@@ -273,7 +273,10 @@ class Trainer(Section):
         None, "Trie nodes per device in one pass. A longer path gets a longer row.", ge=1
     )
     remat: bool | None = _setting(None, "Whether layers are computed again in the backward pass.")
-    scan: bool | None = _setting(None, "Whether layers are compiled once and looped over.")
+    scan: bool | None = _setting(
+        None,
+        "Whether one program loops over the layers. Without, a single CPU runs them one by one, which is faster there.",
+    )
 
 
 class Log(Section):

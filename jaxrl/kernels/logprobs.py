@@ -9,13 +9,13 @@ from jaxrl.kernels.softmax import MASKED
 from jaxrl.mesh import Placement
 
 CHUNK = {"cpu": 256, "gpu": 1024, "tpu": 1024}
-_CPU_IDS = 1024  # in a block of the head, so that its logits stay in the cache
+_CPU_IDS = 1024  # the least in a block of the head. A small one's logits stay in the cache
 
 
 def block_ids(ids: int, on: Placement) -> int:
-    """A head of `ids` rows is taken in blocks of this many. With no divisor near the wanted size, it is one."""
-    least = -(-ids // _CPU_IDS) if on.platform == "cpu" else 1
-    return next((ids // n for n in range(least, 8 * least) if ids % n == 0), ids)
+    """A head of `ids` rows is taken in equal blocks of this many."""
+    sizes = range(_CPU_IDS, ids) if on.platform == "cpu" else ()
+    return next((size for size in sizes if ids % size == 0), ids)
 
 
 @jax.named_call
@@ -42,61 +42,77 @@ def token_logprobs(
     def one_shard(hidden: jax.Array, head: jax.Array, count: jax.Array, *rest: jax.Array) -> tuple:
         parents, tokens, temperature = rest
         first = lax.axis_index("tensor") * len(head) if sliced else 0
-        size = block_ids(len(head), on)
-        blocks = head.reshape(-1, size, head.shape[1]), vocab - first - jnp.arange(0, len(head), size)
-        normaliser, mean = lax.map(lambda b: _moments(chunk, hidden, b[0], count, b[1], temperature), blocks)
+        blocks = head.reshape(-1, block_ids(len(head), on), head.shape[1])
+        normaliser, mean = _moments(chunk, hidden, blocks, count, vocab - first, temperature)
         local = tokens - first
         logit = einsum("te,te->t", hidden[parents], head[local.clip(0, len(head) - 1)]) / temperature
         logit = jnp.where((local >= 0) & (local < len(head)), logit, 0)
-        return normaliser[:, parents], mean[:, parents], logit[None]
+        return normaliser[None, parents], mean[None, parents], logit[None]
 
     rows, shards = ("batch",), ("batch", *head_axes)
     run = on.per_row(one_shard, [rows, head_axes, rows, rows, rows, ()], [shards] * 3)
-    # Each is [B, blocks of all shards, targets], but the logits have one entry a shard.
+    # Each is [B, shards, targets].
     normalisers, means, logits = run(hidden, head, count, parents, tokens, temperature)
-    normaliser = jax.nn.logsumexp(normalisers, axis=1)
-    entropy = normaliser - (jax.nn.softmax(normalisers, axis=1) * means).sum(1)
-    return logits.sum(1) - normaliser, entropy, normaliser
+    normaliser, mean = _merged(normalisers, means, axis=1)
+    return logits.sum(1) - normaliser, normaliser - mean, normaliser
 
 
-def _logits(hidden: jax.Array, head: jax.Array, vocab: jax.Array, temperature: jax.Array) -> jax.Array:
-    """[V, chunk]. A CPU multiplies twice as fast with the long side first."""
-    known = jnp.arange(len(head))[:, None] < vocab
-    return jnp.where(known, einsum("ve,te->vt", head, hidden) / temperature, MASKED)
+def _merged(normalisers: jax.Array, means: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Those of the parts of a vocabulary along `axis` give the whole one's."""
+    return jax.nn.logsumexp(normalisers, axis), (jax.nn.softmax(normalisers, axis) * means).sum(axis)
+
+
+def _logits(hidden: jax.Array, block: jax.Array, known: jax.Array, temperature: jax.Array) -> jax.Array:
+    """[ids, chunk]. A CPU multiplies twice as fast with the long side first."""
+    real = jnp.arange(len(block))[:, None] < known
+    return jnp.where(real, einsum("ve,te->vt", block, hidden) / temperature, MASKED)
 
 
 def _forward(
     chunk: int, hidden: jax.Array, head: jax.Array, count: jax.Array, vocab: jax.Array, temperature: jax.Array
 ) -> tuple[tuple[jax.Array, jax.Array], tuple]:
-    """The log-sum-exp [T] of each row's logits, and their mean [T] under the softmax."""
+    """The log-sum-exp [T] of each row's logits, and their mean [T] under the softmax. head is [blocks, ids, E]."""
     chunks = hidden.reshape(-1, chunk, hidden.shape[-1])
+    blocks = head, vocab - jnp.arange(len(head)) * head.shape[1]
 
-    def one_chunk(i: jax.Array, out: jax.Array) -> jax.Array:
-        logits = _logits(chunks[i], head, vocab, temperature)
-        peak = logits.max(0)
-        weights = jnp.exp(logits - peak)
-        total = weights.sum(0)
-        return out.at[:, i].set(jnp.stack([peak + jnp.log(total), (weights * logits).sum(0) / total]))
+    def one_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+        def one_chunk(i: jax.Array, out: jax.Array) -> jax.Array:
+            logits = _logits(chunks[i], *block, temperature)
+            peak = logits.max(0)
+            weights = jnp.exp(logits - peak)
+            total = weights.sum(0)
+            return out.at[:, i].set(jnp.stack([peak + jnp.log(total), (weights * logits).sum(0) / total]))
 
-    out = lax.fori_loop(0, -(-count // chunk), one_chunk, jnp.zeros((2, len(chunks), chunk)))
-    return (out[0].reshape(-1), out[1].reshape(-1)), (chunks, head, count, vocab, temperature, out)
+        return lax.fori_loop(0, -(-count // chunk), one_chunk, jnp.zeros((2, len(chunks), chunk)))
+
+    parts = lax.map(one_block, blocks)  # [blocks, 2, chunks, chunk]
+    out = _merged(parts[:, 0], parts[:, 1], axis=0)
+    return (out[0].reshape(-1), out[1].reshape(-1)), (chunks, blocks, count, temperature, out)
 
 
 def _backward(chunk: int, saved: tuple, cotangents: tuple[jax.Array, jax.Array]) -> tuple:
-    chunks, head, count, vocab, temperature, (normaliser, mean) = saved
+    chunks, blocks, count, temperature, (normaliser, mean) = saved
     d_normaliser, d_mean = (x.reshape(-1, chunk) / temperature for x in cotangents)
 
-    def one_chunk(i: jax.Array, grads: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        logits = _logits(chunks[i], head, vocab, temperature)
-        spread = jnp.where(logits > MASKED, 1 + logits - mean[i], 0)
-        d_logits = jnp.exp(logits - normaliser[i]) * (d_normaliser[i] + d_mean[i] * spread)
-        d_logits = d_logits.astype(head.dtype)
-        d_chunk = einsum("vt,ve->te", d_logits, head).astype(chunks.dtype)
-        return grads[0].at[i].set(d_chunk), grads[1] + einsum("vt,te->ve", d_logits, chunks[i])
+    def one_block(d_chunks: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        block, known = inputs
 
-    zeros = jnp.zeros_like(chunks), jnp.zeros(head.shape)
-    d_chunks, d_head = lax.fori_loop(0, -(-count // chunk), one_chunk, zeros)
-    return d_chunks.reshape(-1, chunks.shape[-1]), d_head.astype(head.dtype), None, None, None
+        def one_chunk(i: jax.Array, grads: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits = _logits(chunks[i], block, known, temperature)
+            spread = jnp.where(logits > MASKED, 1 + logits - mean[i], 0)
+            d_logits = jnp.exp(logits - normaliser[i]) * (d_normaliser[i] + d_mean[i] * spread)
+            d_logits = d_logits.astype(block.dtype)
+            d_chunk = einsum("vt,ve->te", d_logits, block)
+            return grads[0].at[i].add(d_chunk), grads[1] + einsum("vt,te->ve", d_logits, chunks[i])
+
+        d_chunks, d_block = lax.fori_loop(
+            0, -(-count // chunk), one_chunk, (d_chunks, jnp.zeros(block.shape))
+        )
+        return d_chunks, d_block.astype(block.dtype)
+
+    # In float32, since bfloat16 would round most blocks' terms away.
+    d_chunks, d_head = lax.scan(one_block, jnp.zeros(chunks.shape), blocks)
+    return d_chunks.reshape(-1, chunks.shape[-1]).astype(chunks.dtype), d_head, None, None, None
 
 
 _moments = jax.custom_vjp(lambda *arguments: _forward(*arguments)[0], nondiff_argnums=(0,))

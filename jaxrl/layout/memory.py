@@ -18,6 +18,7 @@ Parts = dict[str, float]
 # Copies of a layer's products that its backward pass holds at once, and of the logits while a token is
 # drawn. Both are read off XLA's analysis of compiled steps, and counted in float32.
 _BACKWARD_COPIES, _DRAW_COPIES = {"float32": 3, "bfloat16": 4}, 3
+_USUAL_TOKENS = 2048
 _PREFILL_TOKENS = {"cpu": 256, "gpu": 2048, "tpu": 2048}
 
 
@@ -50,9 +51,9 @@ def longest_row(layout: Layout, work: Workload) -> int:
     return row_length(max(layout.row_tokens, work.path))
 
 
-def kept_tokens(tokens: int) -> int:
-    """The room that kept buffers have for rows of `tokens`. It changes seldom, as each change compiles again."""
-    return row_length(tokens, 2)
+def kept_tokens(tokens: int, row_tokens: int) -> int:
+    """The room of kept buffers for rows of `tokens`. A change compiles again, so all usual rows share one."""
+    return row_length(max(tokens, min(row_tokens, _USUAL_TOKENS)), 2)
 
 
 def resident(arch: Architecture, on: Placement, work: Workload) -> Parts:
@@ -84,7 +85,7 @@ def training(arch: Architecture, layout: Layout, tokens: int) -> Parts:
     kept = arch.width if layout.remat else products
     if layout.layerwise:  # weights are copied only to be cast
         copies = layers * (on.dtype != "float32" and not frozen)
-        tokens = kept_tokens(tokens)
+        tokens = kept_tokens(tokens, layout.row_tokens)
     elif layout.scan or on.platform != "cpu":
         copies = layers * (2 - frozen)
     else:  # on CPUs, all unrolled layers may be gathered or recomputed at once
@@ -101,7 +102,7 @@ def training(arch: Architecture, layout: Layout, tokens: int) -> Parts:
         "gradients": 4 * _trained(arch, on),
         "weight_copies": size * copies,  # in the compute dtype, with this pass's gradients
         "activations": size * depth * tokens * kept,
-        "workspace": in_layer if layout.layerwise else max(in_head, in_layer),
+        "workspace": in_layer if layout.layerwise and on.dtype == "float32" else max(in_head, in_layer),
     }
 
 

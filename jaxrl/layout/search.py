@@ -81,8 +81,12 @@ class Search:
         layouts = []
         # Weights that are not trained lie where `choose_placement` put them.
         for trainer in placements if self.work.training else placements[:1]:
+            passes = list(self._passes(trainer))
+            if passes[0].layerwise:  # its buffers stay, and take room from the pool
+                whole = (self._with_sampler(layout, samplers[0]) for layout in passes)
+                return min(whole, key=lambda layout: (self._cost(layout)[0], -layout.pages))
             # Once the weights are placed, the phases are independent, and are searched one after the other.
-            layout = min(self._passes(trainer), key=self._training_cost)
+            layout = min(passes, key=self._training_cost)
             layouts += [self._with_sampler(layout, on) for on in samplers]
         return min(layouts, key=self._cost)
 
@@ -148,7 +152,7 @@ class Search:
     def _passes(self, on: Placement) -> Iterator[Layout]:
         """The ways to train on one mesh, with no sampler yet."""
         given, lengths = self.setup.trainer, _ROW_TOKENS[on.platform]
-        if on.lone_cpu:
+        if on.lone_cpu and not given.scan:
             lengths = (_LONE_CPU_TOKENS, *lengths)
         if on.platform == "cpu" and self.work.group_size > 1 and self.work.prompt_tokens > _LONG_PROMPT:
             lengths = (2 * lengths[-1], *lengths)
@@ -179,7 +183,8 @@ class Search:
         wanted = math.ceil((groups * work.prompt_tokens + episodes * work.max_tokens) / page) + 3 * rows
         phases = [self._sampling(layout), *([self._training(layout)] if self._keeps_pool(layout) else [])]
         room = self.machine.budget - max(sum(parts.values()) for parts in phases)
-        room /= 3 if on.platform == "cpu" else 1  # other programs need the host's memory too
+        if on.platform == "cpu":  # other programs need the host's memory too
+            room = min(room, (room + phases[0].get("trainer_buffers", 0)) / 3)
         affordable = int(room / (page * memory.kv_bytes(self.arch, on)))
         return replace(layout, pages=max(min(wanted, affordable), math.ceil(work.longest / page) + 1))
 

@@ -174,4 +174,5 @@ def open_job(recipe: Recipe) -> Iterator[Job]:
             yield job
         finally:  # a notebook keeps the traceback, and with it whatever these names still hold
             feed.close()
+            learner.work.clear()
             weights.params, weights.optimizer, weights.reference, weights.critic = {}, None, None, None

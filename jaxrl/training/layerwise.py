@@ -27,14 +27,22 @@ _LAYER_OPTIONS = {"xla_cpu_enable_fast_min_max": True}
 
 @dataclass
 class Workspace:
-    """What a backward pass writes over. Between passes its contents mean nothing."""
+    """Buffers that the next backward pass writes over."""
 
+    row_tokens: int = 0  # the usual limit of T
     grads: Params = field(default_factory=dict)
     saved: dict[int, Buffers] = field(default_factory=dict)  # what each layer's backward pass reads
     scratch: dict[int, Buffers] = field(default_factory=dict)  # for intermediate values, by size
-    # The longest row that they suit. It shrinks too, since sizes shape a program and so its rounding,
-    # which must not depend on earlier steps.
-    tokens: int = 0
+    room: int = 0  # the longest row that those two suit
+
+    def fit(self, tokens: int) -> int:
+        """Room shrinks too: it shapes the programs and so their rounding, which no earlier step may affect."""
+        if (room := kept_tokens(tokens, self.row_tokens)) != self.room:
+            self.room, self.saved, self.scratch = room, {}, {}
+        return room
+
+    def clear(self) -> None:
+        self.grads, self.saved, self.scratch = {}, {}, {}
 
 
 class Layerwise:
@@ -78,8 +86,7 @@ class Layerwise:
     ) -> tuple[Params, Sums]:
         row, ends, layers = self._trimmed(batch.row), self._at_ends(params), list(enumerate(self.arch.layers))
         length = batch.row.tokens.shape[1]
-        if (room := kept_tokens(length)) != work.tokens:
-            work.tokens, work.saved, work.scratch = room, {}, {}
+        room = work.fit(length)
 
         def with_scratch(count: int, size: int, program: Any, static: Any, *arguments: Any) -> Any:
             free = work.scratch.setdefault(size, [])
@@ -118,7 +125,7 @@ class Layerwise:
         return jnp.zeros(size, dtype, device=self.on.sharding())
 
     def _trimmed(self, row: Row) -> Row:
-        """Its last node is a parent. Only what describes nodes is left meaningful."""
+        """Cut soon after its last node, which is always a parent. Its targets are of no more use."""
         nodes = int(np.asarray(row.parents).max()) + 1
         return self._with_length(row, min(row_length(nodes, _PER_OCTAVE), row.tokens.shape[1]))
 

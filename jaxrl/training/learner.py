@@ -97,7 +97,7 @@ class Learner:
     ) -> None:
         self.actor, self.method, self.recipe, arch = actor, method, recipe, actor.model.arch
         self.temperature = 1.0 if recipe.algorithm.examples else recipe.rollout.temperature
-        self.work = Workspace()
+        self.work = Workspace(actor.layout.row_tokens)
         self.policy = Trainee(actor.passes, method.objective, recipe.optimizer, self.work)
         self.reference = actor.passes_of(teacher or arch)
         self.critic: Trainee | None = None

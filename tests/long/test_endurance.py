@@ -5,6 +5,7 @@ import sys
 
 import jax
 import psutil
+import pytest
 from run_plugins import hashed
 from runs import assert_same_run, recipe
 
@@ -66,3 +67,16 @@ def test_memory_files_and_compiles_stay_flat_over_500_steps(llama, tmp_path, com
     jaxrl.train(settings, quiet=True, sampler={"rows": 4}, rollout={"prompts": 1})
     assert all(late <= early for early, late in zip(seen[149][:3], seen[499][:3], strict=True))
     assert seen[499][3] - seen[149][3] < 40e6
+
+
+def test_a_failed_run_leaves_no_buffers_with_its_traceback(llama, tmp_path):
+    def failing(groups):
+        if next(steps):
+            raise ZeroDivisionError
+        return groups
+
+    steps, before = iter(range(2)), len(jax.live_arrays())
+    settings = recipe(llama, tmp_path, algorithm={"transforms": failing})
+    with pytest.raises(ZeroDivisionError) as held:
+        jaxrl.train(settings, quiet=True)
+    assert held.traceback and len(jax.live_arrays()) <= before

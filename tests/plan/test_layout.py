@@ -169,3 +169,11 @@ def test_further_models_cost_memory_and_lora_saves_it(architecture):
 def test_an_impossible_mesh_is_refused(architecture, given, message):
     with pytest.raises(JaxrlError, match=message):
         choose_layout(architecture(SMOL), Setup(model="any", **given), Workload(1, 1, 1, 1, 2))
+
+
+def test_more_memory_on_a_cpu_never_gives_a_smaller_pool(architecture, one_cpu):
+    arch, work, pages = architecture(SMOL), Workload(8, 8, 100, 256, 356, training=True), []
+    for gib in range(36, 70, 2):
+        one_cpu(gib / 10)
+        pages.append(choose_layout(arch, OPEN, work).pages)
+    assert pages == sorted(pages) and pages[0] > 100

@@ -195,3 +195,19 @@ def test_a_head_in_blocks_gives_the_plain_softmax(rows, known, tensor):
         return dict(enumerate([*values, *pull((tokens / known, parents / 280))]))
 
     assert_close(*(jax.jit(results, static_argnums=0)(function) for function in (blocked, plain)))
+
+
+def test_bfloat16_keeps_every_blocks_share_of_the_gradient():
+    on, rng = Placement(make_mesh(1, 1, 1, jax.devices()[:1])), np.random.default_rng(0)
+    hidden, head = jnp.bfloat16(rng.normal(size=(1, 16, 32))), jnp.bfloat16(rng.normal(0, 0.3, (151936, 32)))
+    parents = np.arange(16)[None]
+
+    @jax.grad
+    def blocked(hidden):
+        return token_logprobs(hidden, head, np.array([16]), parents, parents, jnp.ones(()), 151936, on)[
+            0
+        ].sum()
+
+    wide = head.astype("f4")
+    expected = jax.grad(lambda x: jnp.trace(jax.nn.log_softmax(x[0] @ wide.T)))(hidden.astype("f4"))
+    assert np.linalg.norm(jax.jit(blocked)(hidden) - expected) < 0.005 * np.linalg.norm(expected)
