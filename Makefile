@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS := .venv-peers
 TUNIX := .venv-tunix
 TESTS ?= tests
-# A CPU step touches gigabytes of fresh memory, which costs less in large pages.
+# Fresh memory costs less in large pages.
 HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1
 
 .PHONY: quickstart install test test-long test-parity lint benchmark

@@ -33,6 +33,7 @@ def run(job: Job, stop: StopRequest, quiet: bool) -> bool:
 
         def save() -> None:
             if state["step"]:
+                job.learner.work.clear()  # room for the copy that is written
                 saver.save(state["step"], with_other_hosts(state), **job.learner.stored(weights))
 
         try:
