@@ -4,6 +4,7 @@ There XLA asks the system for a program's memory anew at every call, and page fa
 a backward pass. A layer also compiles once, where a scan would copy its weights at every turn.
 """
 
+import ctypes
 import functools
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -42,7 +43,10 @@ class Workspace:
         return room
 
     def clear(self) -> None:
-        self.grads, self.saved, self.scratch = {}, {}, {}
+        held, self.grads, self.saved, self.scratch = bool(self.saved), {}, {}, {}
+        # glibc would keep pieces this small, out of the reach of other threads.
+        if held and (trim := getattr(ctypes.pythonapi, "malloc_trim", None)):
+            trim(0)
 
 
 class Layerwise:
